@@ -1,0 +1,1 @@
+//! Benchmarks, run files and reports.

@@ -1,0 +1,3 @@
+//! The `gdrkit` program.
+
+fn main() {}

@@ -1,0 +1,3 @@
+//! GPUDirect RDMA against traits.
+
+pub mod topology;

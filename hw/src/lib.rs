@@ -1,0 +1,1 @@
+//! The traits of gdrkit on real hardware.

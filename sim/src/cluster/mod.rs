@@ -1,0 +1,1 @@
+//! Descriptions of the clusters that can be simulated.

@@ -1,0 +1,4 @@
+//! A deterministic simulator of GPUs and RDMA NICs.
+
+pub mod cluster;
+pub mod fabric;
