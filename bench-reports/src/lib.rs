@@ -1,1 +1,12 @@
-//! Benchmarks, run files and reports.
+//! The `gdrkit` program as a library: benchmarks, run files and reports.
+
+// `println!` panics on a closed pipe; `output::print` does not.
+#![warn(clippy::print_stdout, clippy::print_stderr)]
+
+pub mod commands;
+pub mod html;
+pub mod input;
+pub mod output;
+pub mod run_file;
+pub mod size;
+pub mod table;

@@ -1,3 +1,5 @@
 //! The `gdrkit` program.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    gdrkit_bench::commands::main()
+}

@@ -1,0 +1,63 @@
+//! The command line: one file for each subcommand, each with its `Args` and its `run`.
+
+pub mod report;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::output;
+
+/// GPUDirect RDMA benchmarks, diagnosis and reports, on real hardware or a simulated cluster.
+#[derive(Debug, Parser)]
+#[command(name = "gdrkit", version, after_help = EXIT_STATUSES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXIT_STATUSES: &str = "Exit status:
+  0  fine
+  1  a wrong result, a finding, a regression, a failed check or a point below the expected share
+  2  bad usage or input, or hardware that a benchmark needs is missing";
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    Report(report::Args),
+}
+
+impl Command {
+    fn run(self) -> anyhow::Result<Status> {
+        match self {
+            Self::Report(args) => report::run(args),
+        }
+    }
+}
+
+/// How a command that did its job ends. One that could not returns an error, and exits 2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// Exit status 0.
+    Fine,
+    /// Exit status 1: a wrong result, a finding, a regression, a failed check or a slow point.
+    Failed,
+}
+
+impl Status {
+    /// `Failed` if `failed`, and otherwise `Fine`.
+    pub fn failed_if(failed: bool) -> Self {
+        if failed { Self::Failed } else { Self::Fine }
+    }
+}
+
+/// Runs the command that this process's arguments name.
+pub fn main() -> ExitCode {
+    match Cli::parse().command.run() {
+        Ok(Status::Fine) => ExitCode::SUCCESS,
+        Ok(Status::Failed) => ExitCode::from(1),
+        Err(error) => {
+            output::note(format_args!("gdrkit: {error:#}"));
+            ExitCode::from(2)
+        }
+    }
+}
