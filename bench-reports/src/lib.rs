@@ -5,8 +5,10 @@
 
 pub mod commands;
 pub mod html;
+pub mod import;
 pub mod input;
 pub mod output;
 pub mod run_file;
 pub mod size;
+pub mod statistics;
 pub mod table;

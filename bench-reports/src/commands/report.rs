@@ -4,8 +4,7 @@ use std::path::PathBuf;
 
 use super::Status;
 use crate::output::Outputs;
-use crate::run_file::Run;
-use crate::{input, table};
+use crate::{import, table};
 
 /// Print a run file as tables
 #[derive(Debug, clap::Args)]
@@ -19,7 +18,7 @@ pub struct Args {
 /// Reads the run, prints it and writes the files that were asked for.
 pub fn run(args: Args) -> anyhow::Result<Status> {
     args.outputs.check()?;
-    let run = Run::from_json(&input::read_text(&args.run)?)?;
+    let run = import::read(&args.run)?;
     args.outputs.print(table::run(&run));
     args.outputs.write(&run)?;
     Ok(Status::failed_if(run.failed()))

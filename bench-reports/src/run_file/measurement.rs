@@ -8,9 +8,6 @@ use serde::{Deserialize, Serialize};
 use super::{Allocator, Endpoint, Pair, PortCounter, Suspect};
 
 /// The result of one benchmark with one choice of settings.
-///
-/// Two results are the same benchmark, for trends and comparisons, if they agree in `name`, `ranks`,
-/// `nodes`, `memory`, `lane` and `settings`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Measurement {
     /// The benchmark as `gdrkit bench` names it, such as `write-bw` or `all-reduce`.
@@ -34,6 +31,12 @@ pub struct Measurement {
     /// `mtu`, `connection`, `direction` (of a copy) or `trace`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub settings: BTreeMap<String, String>,
+    /// Which NIC or hosts an imported table is about, since one log may hold many.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub place: Option<String>,
+    /// In a joined file, the index in `runs` of the run that this result is from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<usize>,
     /// The most that the hardware could carry: a bound on `busbw_gb_per_s` for a collective, and on
     /// `gb_per_s` otherwise.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -82,6 +85,20 @@ impl Measurement {
         self.settings.insert(setting.to_owned(), value.to_string());
     }
 
+    /// What two results agree in if they are of the same benchmark, for trends and comparisons.
+    pub fn identity(&self) -> impl Ord + std::fmt::Debug {
+        let Self {
+            name,
+            ranks,
+            nodes,
+            memory,
+            lane,
+            settings,
+            ..
+        } = self;
+        (name, ranks, nodes, memory, lane, settings)
+    }
+
     /// Which figure matters, and so which table and plots show it.
     pub fn kind(&self) -> Kind {
         if self.allocator.is_some() {
@@ -109,7 +126,11 @@ impl Measurement {
     }
 
     /// Holds a file to what the code that shows it relies on.
-    pub(super) fn validate(&self) -> Result<()> {
+    pub(super) fn validate(&self, joined_runs: usize) -> Result<()> {
+        ensure!(
+            self.run.is_none_or(|run| run < joined_runs),
+            "it names a run that is not listed"
+        );
         for point in &self.points {
             let mut times = point.samples_us.iter().chain(&point.predicted_time_us);
             ensure!(

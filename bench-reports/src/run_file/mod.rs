@@ -92,6 +92,9 @@ pub struct Run {
     pub checks: Vec<Check>,
     /// One entry for each benchmark, and for each variant of it.
     pub results: Vec<Measurement>,
+    /// In a joined file, the runs that it was made from, without their results.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub runs: Vec<Run>,
 }
 
 impl Run {
@@ -132,10 +135,43 @@ impl Run {
         let run: Self = serde_json::from_str(text).context("a damaged run file")?;
         for result in &run.results {
             result
-                .validate()
+                .validate(run.runs.len())
                 .with_context(|| format!("a damaged run file: result `{}`", result.name))?;
         }
         Ok(run)
+    }
+
+    /// Several runs as one run file, which [`Run::split`] takes apart again.
+    pub fn join(runs: &[Run]) -> Self {
+        if let [only] = runs {
+            return only.clone();
+        }
+        let mut joined = Self {
+            simulated: runs.iter().any(|run| run.simulated),
+            partial: runs.iter().any(|run| run.partial),
+            runs: runs.to_vec(),
+            ..Self::default()
+        };
+        for (index, run) in joined.runs.iter_mut().enumerate() {
+            let results = run.results.drain(..).map(|result| Measurement {
+                run: Some(index),
+                ..result
+            });
+            joined.results.extend(results);
+        }
+        joined
+    }
+
+    /// The runs of a joined file, or else this one alone.
+    pub fn split(mut self) -> Vec<Run> {
+        if self.runs.is_empty() {
+            return vec![self];
+        }
+        for mut result in self.results {
+            let index = result.run.take().unwrap_or_default();
+            self.runs[index].results.push(result);
+        }
+        self.runs
     }
 
     /// The points that reach less than the expected share of their prediction.
