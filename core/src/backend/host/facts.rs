@@ -43,6 +43,8 @@ pub struct Interface {
 pub struct MachineFacts {
     /// The kernel's release.
     pub kernel_release: Option<String>,
+    /// The size of a page of host memory (G2).
+    pub page_bytes: Option<u64>,
     /// Whether a hypervisor runs this machine.
     pub virtual_machine: Option<bool>,
     /// The NVIDIA kernel driver's version.
