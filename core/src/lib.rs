@@ -16,6 +16,7 @@
 //! replay and check only what it sees.
 
 pub mod backend;
+pub mod nic;
 pub mod sync;
 pub mod topology;
 
