@@ -1,0 +1,357 @@
+//! Flows on numbered links: when each finishes, and which of them a change can affect.
+//!
+//! A link is *contended* when its flows, each at the best rate of its route, would overfill it.
+//! Only contended links tie flows together, so a flow that crosses none starts and ends without
+//! touching any other. Rates are whole bytes a second, so that sums are exact.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use smallvec::SmallVec;
+
+use super::solver::Solver;
+use super::{FlowId, Picos, RouteId};
+
+pub(super) type LinkId = u32;
+/// An index into `Sharing::flows`.
+pub(super) type Slot = u32;
+
+/// A flow's id is its serial number above its slot, so ids sort in the order of starting.
+const SLOT_BITS: u32 = 24;
+const NO_FLOW: u64 = u64::MAX;
+/// Far beyond any run, with room to add to it.
+const FOREVER: Picos = 1 << 62;
+
+pub(super) fn duration(bytes: f64, bytes_per_s: u64) -> Picos {
+    ((bytes * 1e12 / bytes_per_s as f64 + 0.5) as Picos).clamp(1, FOREVER)
+}
+
+#[derive(Default)]
+pub(super) struct LinkState {
+    pub capacity: u64,
+    /// The sum of the peak rates of `flows`.
+    demand: u64,
+    /// A flow that crosses the link twice is here twice.
+    pub flows: SmallVec<[Slot; 4]>,
+    /// The bytes moved by flows while this link set their rate.
+    limited_bytes: f64,
+}
+
+impl LinkState {
+    pub(super) fn is_contended(&self) -> bool {
+        self.demand > self.capacity
+    }
+}
+
+pub(super) struct RouteState {
+    pub links: SmallVec<[LinkId; 8]>,
+    pub narrowest: LinkId,
+    /// The rate of a flow that has the route to itself.
+    peak: u64,
+    /// A flow that has ended in this instant, whose share the next one can take over.
+    vacancy: Option<Slot>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Flow {
+    /// `NO_FLOW` once it has ended.
+    id: u64,
+    token: u64,
+    pub route: RouteId,
+    limiter: LinkId,
+    /// 0 until its first share is worked out.
+    rate: u64,
+    /// The bytes that were left at `since`.
+    bytes: f64,
+    since: Picos,
+    finish: Picos,
+}
+
+#[derive(Default)]
+pub(super) struct Sharing {
+    links: Vec<LinkState>,
+    routes: Vec<RouteState>,
+    flows: Vec<Flow>,
+    free_slots: Vec<Slot>,
+    started: u64,
+    /// Finish times above flow ids. An entry is stale once its flow has another finish time.
+    finishes: BinaryHeap<Reverse<u128>>,
+    clock: Picos,
+    /// Routes that got a vacancy at `clock`.
+    vacated: Vec<u32>,
+    /// Links whose flows have needed new shares since `clock`.
+    changed: Vec<LinkId>,
+    solver: Solver,
+}
+
+impl Sharing {
+    pub(super) fn add_link(&mut self, bytes_per_s: f64) -> LinkId {
+        self.links.push(LinkState {
+            capacity: capacity(bytes_per_s),
+            ..LinkState::default()
+        });
+        self.links.len() as LinkId - 1
+    }
+
+    pub(super) fn add_route(&mut self, links: SmallVec<[LinkId; 8]>) -> RouteId {
+        let (narrowest, peak) = narrowest(&links, &self.links);
+        self.routes.push(RouteState {
+            links,
+            narrowest,
+            peak,
+            vacancy: None,
+        });
+        RouteId(self.routes.len() as u32 - 1)
+    }
+
+    pub(super) fn narrowest(&self, route: RouteId) -> (LinkId, u64) {
+        let route = &self.routes[route.0 as usize];
+        (route.narrowest, route.peak)
+    }
+
+    pub(super) fn start(&mut self, now: Picos, route: RouteId, bytes: f64, token: u64) -> FlowId {
+        self.advance(now);
+        let vacancy = self.routes[route.0 as usize].vacancy.take();
+        let slot = vacancy.unwrap_or_else(|| self.join(route));
+        self.started += 1;
+        let flow = &mut self.flows[slot as usize];
+        flow.id = self.started << SLOT_BITS | u64::from(slot);
+        (flow.token, flow.bytes, flow.since, flow.finish) = (token, bytes, self.clock, Picos::MAX);
+        let id = FlowId(flow.id);
+        if flow.rate > 0 {
+            flow.schedule(&mut self.finishes);
+        }
+        id
+    }
+
+    pub(super) fn cancel(&mut self, now: Picos, id: FlowId) {
+        if self.flows[slot_of(id.0)].id == id.0 {
+            self.advance(now);
+            self.end(slot_of(id.0) as Slot);
+        }
+    }
+
+    #[inline]
+    pub(super) fn next_finish(&mut self) -> Option<Picos> {
+        let due = self.first_due().map(|(finish, _)| finish);
+        if self.is_settled() {
+            return due;
+        }
+        Some(due.unwrap_or(Picos::MAX).min(self.clock + 1))
+    }
+
+    pub(super) fn pop_finished(&mut self, now: Picos) -> Option<u64> {
+        let mut due = self.first_due();
+        if now > self.clock && !self.is_settled() && due.is_none_or(|(at, _)| at > self.clock) {
+            self.settle();
+            due = self.first_due();
+        }
+        let (finish, slot) = due.filter(|&(finish, _)| finish <= now)?;
+        self.finishes.pop();
+        self.clock = self.clock.max(finish);
+        self.end(slot);
+        Some(self.flows[slot as usize].token)
+    }
+
+    pub(super) fn set_capacity(&mut self, now: Picos, link: LinkId, bytes_per_s: f64) {
+        self.advance(now);
+        self.links[link as usize].capacity = capacity(bytes_per_s);
+        for route in self.routes.iter_mut().filter(|at| at.links.contains(&link)) {
+            (route.narrowest, route.peak) = narrowest(&route.links, &self.links);
+        }
+        for slot in self.links[link as usize].flows.clone() {
+            let route = self.flows[slot as usize].route;
+            for &crossed in &self.routes[route.0 as usize].links {
+                let state = &mut self.links[crossed as usize];
+                let route_of = |&slot: &Slot| self.flows[slot as usize].route.0 as usize;
+                state.demand = state
+                    .flows
+                    .iter()
+                    .map(|at| self.routes[route_of(at)].peak)
+                    .sum();
+                self.changed.push(crossed);
+            }
+        }
+    }
+
+    pub(super) fn forget_limits(&mut self) {
+        self.links
+            .iter_mut()
+            .for_each(|link| link.limited_bytes = 0.0);
+    }
+
+    /// The first link that has limited flows for longest, with those bytes and its capacity.
+    pub(super) fn longest_limit(&self) -> Option<(LinkId, f64, u64)> {
+        let limiting = (0..)
+            .zip(&self.links)
+            .filter(|(_, at)| at.limited_bytes > 0.0);
+        let longest =
+            limiting.min_by_key(|(_, at)| Reverse(duration(at.limited_bytes, at.capacity)));
+        longest.map(|(id, link)| (id, link.limited_bytes, link.capacity))
+    }
+
+    fn is_settled(&self) -> bool {
+        self.changed.is_empty() && self.vacated.is_empty()
+    }
+
+    fn advance(&mut self, now: Picos) {
+        if now > self.clock {
+            if !self.is_settled() {
+                self.settle();
+            }
+            self.clock = now;
+        }
+    }
+
+    #[inline]
+    fn first_due(&mut self) -> Option<(Picos, Slot)> {
+        loop {
+            let &Reverse(entry) = self.finishes.peek()?;
+            if is_current(entry, &self.flows) {
+                return Some(((entry >> 64) as Picos, slot_of(entry as u64) as Slot));
+            }
+            self.finishes.pop();
+        }
+    }
+
+    /// Puts a new flow on the links of a route. It has a rate at once if none is contended.
+    fn join(&mut self, id: RouteId) -> Slot {
+        let route = &self.routes[id.0 as usize];
+        let slot = self.free_slots.pop().unwrap_or(self.flows.len() as Slot);
+        let mut rate = route.peak;
+        for &link in &route.links {
+            let state = &mut self.links[link as usize];
+            state.flows.push(slot);
+            state.demand += route.peak;
+            if state.is_contended() {
+                self.changed.push(link);
+                rate = 0;
+            }
+        }
+        let flow = Flow {
+            id: NO_FLOW,
+            token: 0,
+            route: id,
+            limiter: route.narrowest,
+            rate,
+            bytes: 0.0,
+            since: 0,
+            finish: 0,
+        };
+        match self.flows.get_mut(slot as usize) {
+            Some(free) => *free = flow,
+            None => {
+                assert!(slot < 1 << SLOT_BITS, "too many flows at once");
+                self.flows.push(flow);
+            }
+        }
+        slot
+    }
+
+    fn end(&mut self, slot: Slot) {
+        let flow = &mut self.flows[slot as usize];
+        flow.id = NO_FLOW;
+        flow.account(self.clock, &mut self.links);
+        let route = &mut self.routes[flow.route.0 as usize];
+        let is_contended = |&link: &LinkId| self.links[link as usize].is_contended();
+        if route.vacancy.is_none() && route.links.iter().any(is_contended) {
+            route.vacancy = Some(slot);
+            self.vacated.push(flow.route.0);
+        } else {
+            self.leave(slot);
+        }
+    }
+
+    fn leave(&mut self, slot: Slot) {
+        let route = &self.routes[self.flows[slot as usize].route.0 as usize];
+        for &link in &route.links {
+            let state = &mut self.links[link as usize];
+            if state.is_contended() {
+                self.changed.push(link);
+            }
+            state.demand -= route.peak;
+            let position = state.flows.iter().position(|&at| at == slot);
+            state
+                .flows
+                .swap_remove(position.expect("a flow is on its links"));
+        }
+        self.free_slots.push(slot);
+    }
+
+    /// Gives new shares, from `clock` on, to the flows that this instant's changes can affect.
+    fn settle(&mut self) {
+        while let Some(route) = self.vacated.pop() {
+            if let Some(slot) = self.routes[route as usize].vacancy.take() {
+                self.leave(slot);
+            }
+        }
+        if self.changed.is_empty() {
+            return;
+        }
+        let shares = self
+            .solver
+            .solve(&self.changed, &self.links, &self.routes, &self.flows);
+        self.changed.clear();
+        for share in shares {
+            let flow = &mut self.flows[share.slot as usize];
+            if flow.rate == share.rate && flow.limiter == share.limiter {
+                continue;
+            }
+            flow.account(self.clock, &mut self.links);
+            flow.limiter = share.limiter;
+            if std::mem::replace(&mut flow.rate, share.rate) != share.rate
+                && flow.finish > self.clock
+            {
+                flow.schedule(&mut self.finishes);
+            }
+        }
+        if self.finishes.len() > 4 * (self.flows.len() - self.free_slots.len()) + 16 {
+            self.finishes
+                .retain(|&Reverse(entry)| is_current(entry, &self.flows));
+        }
+    }
+}
+
+impl Flow {
+    /// Brings `bytes` up to `now`, and books what has moved to the link that set its rate.
+    fn account(&mut self, now: Picos, links: &mut [LinkState]) {
+        let moved = match now >= self.finish {
+            true => self.bytes,
+            false => (self.rate as f64 * (now - self.since) as f64 * 1e-12).min(self.bytes),
+        };
+        links[self.limiter as usize].limited_bytes += moved;
+        self.bytes -= moved;
+        self.since = now;
+    }
+
+    fn schedule(&mut self, finishes: &mut BinaryHeap<Reverse<u128>>) {
+        self.finish = self.since + duration(self.bytes, self.rate);
+        finishes.push(Reverse(u128::from(self.finish) << 64 | u128::from(self.id)));
+    }
+}
+
+fn slot_of(id: u64) -> usize {
+    (id & ((1 << SLOT_BITS) - 1)) as usize
+}
+
+#[inline]
+fn is_current(entry: u128, flows: &[Flow]) -> bool {
+    let flow = &flows[slot_of(entry as u64)];
+    (flow.finish, flow.id) == ((entry >> 64) as Picos, entry as u64)
+}
+
+/// At least a byte a second, so that every flow has a finish time, and far from overflow.
+fn capacity(bytes_per_s: f64) -> u64 {
+    (bytes_per_s as u64).clamp(1, 1 << 47)
+}
+
+/// The first of the links that allow a lone flow the least, and that rate.
+fn narrowest(route: &[LinkId], links: &[LinkState]) -> (LinkId, u64) {
+    let crossings = |link| route.iter().filter(|&&at| at == link).count() as u64;
+    let rates = route
+        .iter()
+        .map(|&at| (at, (links[at as usize].capacity / crossings(at)).max(1)));
+    rates
+        .min_by_key(|&(_, rate)| rate)
+        .expect("a route has a link")
+}
