@@ -178,6 +178,11 @@ impl<B: Backend> Nic<B> {
         self.0.gid
     }
 
+    /// Whether the library, the kernel and the NIC all take dma-buf registrations (G2).
+    pub fn takes_dmabuf(&self) -> bool {
+        self.0.takes_dmabuf
+    }
+
     /// What it was opened with.
     pub fn settings(&self) -> &NicSettings {
         &self.0.settings

@@ -43,12 +43,16 @@ pub struct Interface {
 pub struct MachineFacts {
     /// The kernel's release.
     pub kernel_release: Option<String>,
+    /// The processor's model.
+    pub cpu: Option<String>,
     /// The size of a page of host memory (G2).
     pub page_bytes: Option<u64>,
     /// Whether a hypervisor runs this machine.
     pub virtual_machine: Option<bool>,
     /// The NVIDIA kernel driver's version.
     pub gpu_driver_version: Option<String>,
+    /// The newest CUDA version that the driver's library supports, such as `13.0`.
+    pub cuda_version: Option<String>,
     /// The sysfs file that shows a loaded peer-memory module (G1); `None` if none is loaded.
     pub peer_memory_module: Option<String>,
     /// This process's limit on locked memory (V39).
@@ -153,4 +157,6 @@ pub struct BridgeFacts {
     pub bus_id: String,
     /// Whether ACS redirects peer traffic to the root (G14). Reading it takes root.
     pub acs_redirect: Option<bool>,
+    /// Its ACS control register, where it has one.
+    pub acs_control: Option<u16>,
 }

@@ -1,0 +1,1 @@
+//! Viability on made-up machines.
