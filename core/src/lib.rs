@@ -16,9 +16,12 @@
 //! replay and check only what it sees.
 
 pub mod backend;
+#[cfg(any(test, feature = "mock"))]
+pub mod mock;
 pub mod nic;
 pub mod sync;
 pub mod topology;
+pub mod viability;
 
 mod pattern;
 mod reduce;
