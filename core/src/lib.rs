@@ -18,6 +18,7 @@
 pub mod backend;
 #[cfg(any(test, feature = "mock"))]
 pub mod mock;
+pub mod memory;
 pub mod nic;
 pub mod sync;
 pub mod topology;
