@@ -113,6 +113,8 @@ struct Found<'a> {
     dev: Option<u32>,
     bus_id: Option<String>,
     slot: VertexId,
+    /// The `device` attribute of the `pci` element.
+    product: Option<&'a str>,
 }
 
 struct Reader<'a> {
@@ -165,7 +167,10 @@ impl<'a> Reader<'a> {
         self.number::<u32>(pci, "link_width")?;
         let link = PcieLink::from_text(text("link_speed"), text("link_width"));
         let gpu = children(pci, "gpu").next();
-        let nic = children(pci, "nic").next();
+        // Hand-written files put `net` straight into `pci`.
+        let nic = children(pci, "nic")
+            .next()
+            .or(children(pci, "net").next().and(Some(pci)));
         let known_id = (!bus_id.is_empty()).then(|| bus_id.to_ascii_lowercase());
         if children(pci, "pci").next().is_some() || class.starts_with(BRIDGE_CLASS) {
             let switch = self.builder.add_switch(parent, bus_id, link);
@@ -197,7 +202,7 @@ impl<'a> Reader<'a> {
 
     fn found(
         &self,
-        within: Node,
+        within: Node<'a, 'a>,
         element: Option<Node<'a, 'a>>,
         bus_id: Option<String>,
         slot: VertexId,
@@ -211,6 +216,7 @@ impl<'a> Reader<'a> {
             dev: dev.and_then(|dev| dev.try_into().ok()),
             bus_id,
             slot,
+            product: within.attribute("device"),
         })
     }
 
@@ -234,8 +240,8 @@ impl<'a> Reader<'a> {
         }
         if self.unidentified > 0 {
             self.builder.note(format!(
-                "{} PCI devices have no class, so nothing tells whether they are GPUs or NICs: \
-                 a dump made with NCCL_TOPO_DUMP_FILE has it",
+                "PCI devices without a class ({}) were left out, since nothing tells whether they \
+                 are GPUs or NICs: a dump made with NCCL_TOPO_DUMP_FILE would",
                 self.unidentified
             ));
         }
@@ -245,11 +251,12 @@ impl<'a> Reader<'a> {
     fn add_gpu(&mut self, found: &Found) -> Result<()> {
         let mut gpu = TopologyGpu {
             bus_id: found.bus_id.clone(),
+            compute_capability: found.product.and_then(capability_of_product),
             ..TopologyGpu::default()
         };
         if let Some(element) = found.element {
             let sm = self.number::<u32>(element, "sm")?;
-            gpu.compute_capability = sm.map(|sm| (sm / 10, sm % 10));
+            gpu.compute_capability = sm.map(|sm| (sm / 10, sm % 10)).or(gpu.compute_capability);
             gpu.gdr = self.number::<u8>(element, "gdr")?.map(|gdr| gdr != 0);
             if let Some(c2c) = children(element, "c2c").next() {
                 let links = self.number::<u16>(c2c, "count")?.unwrap_or(1);
@@ -316,6 +323,17 @@ impl<'a> Reader<'a> {
     fn error(&self, element: Node, reason: impl Into<String>) -> TopologyError {
         let line = line_of(element.document().input_text(), element.range().start);
         TopologyError::at(self.lines_above + line, reason)
+    }
+}
+
+/// The generation of a data-centre GPU by its PCI device id, which is all that a skeleton has.
+fn capability_of_product(device_id: &str) -> Option<(u32, u32)> {
+    match u16::from_str_radix(device_id.strip_prefix("0x")?, 16).ok()? {
+        0x1d80..=0x1dff => Some((7, 0)),
+        0x2080..=0x20ff => Some((8, 0)),
+        0x2300..=0x237f => Some((9, 0)),
+        0x2900..=0x29ff => Some((10, 0)),
+        _ => None,
     }
 }
 

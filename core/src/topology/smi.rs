@@ -8,6 +8,8 @@ use super::{MAX_DEVICES, PathType, Topology, TopologyError};
 
 type Result<T> = std::result::Result<T, TopologyError>;
 
+const PEER_STATUSES: [&str; 7] = ["OK", "CNS", "GNS", "TNS", "NS", "DR", "U"];
+
 #[derive(Clone, Copy)]
 struct Word<'a> {
     text: &'a str,
@@ -39,7 +41,11 @@ impl Word<'_> {
 /// Reads the first matrix of `text`, or gives `None` if there is none.
 pub(super) fn read(text: &str) -> Option<Result<Topology>> {
     let words = words(text);
-    let first_row = words.windows(2).position(|w| w[0].is_gpu() && w[1].is("X"));
+    // `nvidia-smi topo -p2p` prints a matrix of the same shape, and bug reports hold both.
+    let mut starts = (0..words.len().saturating_sub(1))
+        .filter(|&at| words[at].is_gpu() && words[at + 1].is("X"));
+    let is_peer_status = |word: &Word| PEER_STATUSES.iter().any(|status| word.is(status));
+    let first_row = starts.find(|&at| !words.get(at + 2).is_some_and(is_peer_status));
     let header = match first_row {
         Some(row) => words[..row].iter().rposition(|w| w.is(words[row].text)),
         None => words.windows(2).position(|w| starts_header(w[0], w[1])),

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use strum::VariantNames;
 use toml::Value;
 
-use super::{Cluster, ClusterError, Hardware};
+use super::{Cluster, ClusterError, Hardware, LinkLayer};
 use crate::fabric::Picos;
 
 const NS: f64 = 1e3;
@@ -28,6 +28,7 @@ pub(super) enum Figure<'a> {
     Version(&'a mut (u32, u32)),
     Text(&'a mut String),
     Word(&'a mut dyn Word),
+    Layer(&'a mut LinkLayer),
 }
 
 /// An enum that is written by name.
@@ -45,7 +46,7 @@ impl<T: Display + FromStr + VariantNames> Word for T {
 
 #[rustfmt::skip]
 pub(super) fn figures(hardware: &mut Hardware) -> Vec<(&'static str, Figure<'_>)> {
-    use Figure::{Count, Flag, OneOf, Rate, Real, Size, Text, Time, Version, Word};
+    use Figure::{Count, Flag, Layer, OneOf, Rate, Real, Size, Text, Time, Version, Word};
     let shape = &mut hardware.machine.shape;
     let super::Models { gpu, nic, host, pcie, nvlink, network } = &mut hardware.models;
     vec![
@@ -79,7 +80,7 @@ pub(super) fn figures(hardware: &mut Hardware) -> Vec<(&'static str, Figure<'_>)
         ("gpu.stream_memop_us", Time(&mut gpu.stream_memop, US)),
         ("gpu.flush_us", Time(&mut gpu.flush, US)),
         ("nic.family", Word(&mut nic.family)),
-        ("nic.link_layer", Word(&mut nic.link_layer)),
+        ("nic.link_layer", Layer(&mut nic.link_layer)),
         ("nic.gbit_per_s", Real(&mut nic.gbit_per_s, 0.001..=1e5)),
         ("nic.mtu_bytes", OneOf(&mut nic.mtu, &[256, 512, 1024, 2048, 4096])),
         ("nic.packet_overhead_bytes", Count(&mut nic.packet_overhead_bytes, 0..=4096)),
@@ -135,6 +136,7 @@ impl Figure<'_> {
             Self::Version((major, minor)) => format!("{major}.{minor}").into(),
             Self::Text(text) => text.as_str().into(),
             Self::Word(word) => word.to_string().into(),
+            Self::Layer(layer) => layer.to_string().to_lowercase().into(),
         }
     }
 
@@ -173,6 +175,13 @@ impl Figure<'_> {
             }
             Self::Text(text) => value.as_str().ok_or("a text in quotes")?.clone_into(text),
             Self::Word(word) => word.set(value.as_str().unwrap_or_default())?,
+            Self::Layer(layer) => {
+                **layer = match value.as_str().map(str::to_lowercase).as_deref() {
+                    Some("infiniband") => LinkLayer::InfiniBand,
+                    Some("ethernet" | "roce") => LinkLayer::Ethernet,
+                    _ => return Err("one of \"infiniband\", \"ethernet\"".to_owned()),
+                };
+            }
         }
         Ok(())
     }

@@ -31,10 +31,11 @@ use gdrkit::topology::{MAX_TEXT_BYTES, Topology, TopologyError};
 
 pub use error::ClusterError;
 pub use fault::Part;
+pub use gdrkit::backend::verbs::LinkLayer;
 pub use machine::Shape;
 pub use models::{
-    FabricKind, Family, GpuModel, HostModel, LinkLayer, NetworkModel, NicModel, NvLinkModel,
-    PcieModel, Routing,
+    FabricKind, Family, GpuModel, HostModel, NetworkModel, NicModel, NvLinkModel, PcieModel,
+    Routing,
 };
 
 use fault::Fault;

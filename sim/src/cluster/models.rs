@@ -1,5 +1,7 @@
 //! The physical figures of a cluster. Rates are for each direction.
 
+use gdrkit::backend::verbs::LinkLayer;
+use gdrkit::topology::PcieLink;
 use strum::{Display, EnumString, VariantNames};
 
 use crate::fabric::Picos;
@@ -78,17 +80,6 @@ pub enum Family {
     Mlx5,
     /// Soft-RoCE.
     Rxe,
-}
-
-/// What a port's cable carries.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Display, EnumString, VariantNames)]
-#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
-pub enum LinkLayer {
-    /// InfiniBand.
-    #[default]
-    InfiniBand,
-    /// Ethernet, that is RoCE.
-    Ethernet,
 }
 
 /// A NIC, and what verbs calls cost.
@@ -182,7 +173,7 @@ impl PcieModel {
     pub(crate) const SLOWEST_GT_PER_S: f64 = 8.0;
 
     /// The speed and width of a link, with the model's in place of what is unknown or not real.
-    pub fn resolve(&self, link: gdrkit::topology::PcieLink) -> (f64, u32) {
+    pub fn resolve(&self, link: PcieLink) -> (f64, u32) {
         match link.gt_per_s {
             Some(speed) if speed < Self::SLOWEST_GT_PER_S => (self.gt_per_s, self.width),
             speed => (
