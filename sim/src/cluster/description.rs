@@ -58,18 +58,6 @@ struct FaultEntry {
     dead: Option<bool>,
 }
 
-/// Whether `text` is meant as a description, even a broken one.
-pub(super) fn is_description(text: &str) -> bool {
-    text.lines().any(|line| {
-        let line = line.trim_start_matches('\u{feff}').trim();
-        let key = line.split_once('=').map_or(line, |(key, _)| key.trim_end());
-        matches!(
-            key,
-            "format" | "base" | "[machine]" | "[gpu]" | "[nic]" | "[network]"
-        )
-    })
-}
-
 /// Reads a description that needs no base, because it gives every figure.
 pub(super) fn read_complete(text: &str) -> Result<Cluster> {
     let blank = Cluster {
@@ -263,6 +251,18 @@ impl Source<'_> {
 }
 
 impl Cluster {
+    /// Whether `text` is meant as a TOML description, even a broken one.
+    pub fn is_description(text: &str) -> bool {
+        text.lines().any(|line| {
+            let line = line.trim_start_matches('\u{feff}').trim();
+            let key = line.split_once('=').map_or(line, |(key, _)| key.trim_end());
+            matches!(
+                key,
+                "format" | "base" | "[machine]" | "[gpu]" | "[nic]" | "[network]"
+            )
+        })
+    }
+
     /// The cluster as a description that gives every figure and needs no other file.
     /// `source_of` may give the comment to put beside a key.
     pub fn to_toml(&self, source_of: impl Fn(&str) -> Option<String>) -> String {

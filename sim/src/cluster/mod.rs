@@ -113,7 +113,7 @@ impl Cluster {
     }
 
     fn from_text(name: &str, text: &str, folder: &Path) -> Result<Self, ClusterError> {
-        if description::is_description(text) {
+        if Self::is_description(text) {
             return description::read(name, text, folder);
         }
         let topology = Topology::parse(text).map_err(|error| match error {
