@@ -1,6 +1,7 @@
 //! The command line: one file for each subcommand, each with its `Args` and its `run`.
 
 pub mod report;
+pub mod topo;
 
 use std::process::ExitCode;
 
@@ -23,12 +24,14 @@ const EXIT_STATUSES: &str = "Exit status:
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    Topo(topo::Args),
     Report(report::Args),
 }
 
 impl Command {
     fn run(self) -> anyhow::Result<Status> {
         match self {
+            Self::Topo(args) => topo::run(args),
             Self::Report(args) => report::run(args),
         }
     }
