@@ -26,6 +26,8 @@ mod error;
 mod gid;
 mod register;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::sync::Arc;

@@ -14,14 +14,16 @@
 //! }
 //! ```
 
+mod diagnosis;
 mod nics;
 mod obstacle;
 mod pci;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::sync::Arc;
 
+pub use diagnosis::{Diagnosis, NodeSummary, Verdict, diagnose_cluster};
 pub use nics::WorkingPort;
 pub use obstacle::{NotViable, Obstacle};
 

@@ -1,5 +1,6 @@
 //! What the kernel says about a machine. `None` always means "could not be read".
 
+use std::fmt;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
@@ -137,6 +138,24 @@ pub struct PcieLink {
     pub gt_per_s: f32,
     /// The number of lanes.
     pub lanes: u32,
+}
+
+impl PcieLink {
+    /// Its data rate in each direction, before the cost of packet headers.
+    pub fn gb_per_s(self) -> f64 {
+        let coding = if self.gt_per_s < 8.0 {
+            0.8
+        } else {
+            128.0 / 130.0
+        };
+        f64::from(self.gt_per_s) * coding * f64::from(self.lanes) / 8.0
+    }
+}
+
+impl fmt::Display for PcieLink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} GT/s x{}", self.gt_per_s, self.lanes)
+    }
 }
 
 /// How a device's DMA is translated.

@@ -1,1 +1,0 @@
-//! Viability on made-up machines.
