@@ -115,7 +115,9 @@ fn read_matrix(words: &[Word]) -> Result<Matrix> {
                 let row = read_row(&rest[at..], labels, &matrix.rows)?;
                 last_line = rest[at + labels.len()].line;
                 rest = &rest[at + labels.len() + 1..];
-                let extras = &rest[..rest.iter().take_while(|w| w.line == last_line).count()];
+                let next = labels.get(index + 1).map_or("Legend:", |next| next.text);
+                let is_extra = |word: &&Word| word.line == last_line && !word.is(next);
+                let extras = &rest[..rest.iter().take_while(is_extra).count()];
                 let numa = numa_from_end.and_then(|back| extras.iter().nth_back(back));
                 column.numa_node = numa.and_then(|word| word.text.parse().ok());
                 matrix.rows.push(row);

@@ -70,6 +70,7 @@ fn a_matrix_gives_names_paths_and_numa_nodes() {
 #[case::spaces(MATRIX.replace('\t', "   "))]
 #[case::no_break_spaces(MATRIX.replace('\t', "\u{a0} "))]
 #[case::markdown(MATRIX.replace('\t', " | ").replacen('\n', "\n|---|---|\n", 1))]
+#[case::one_line(MATRIX.replace('\n', "\r"))]
 #[case::blank_rows(MATRIX.replace('\n', "\n\n"))]
 #[case::wrapped(MATRIX.replace("\tNIC1", "\nNIC1").replace("PXB\tSYS", "PXB\nSYS"))]
 #[case::lower_case(MATRIX.to_lowercase())]

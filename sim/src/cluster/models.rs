@@ -154,6 +154,8 @@ pub struct PcieModel {
     pub width: u32,
     /// The share of a link's data rate that is left for payload.
     pub efficiency: f64,
+    /// The share of a GPU's link that a NIC reaches when it reads that GPU's memory.
+    pub gdr_read_efficiency: f64,
     /// The delay of each switch.
     pub switch_latency: Picos,
     /// The extra delay from one device to another through the CPU.

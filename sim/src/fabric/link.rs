@@ -27,6 +27,8 @@ pub(super) enum Part {
     Pcie(VertexId, Direction),
     /// Between a NUMA node and the others.
     Numa(VertexId, Direction),
+    /// The cap on NICs' reads of the GPU in this slot.
+    GdrRead(VertexId),
     /// The cap on GPUDirect RDMA through a root complex, for the NIC in this slot.
     GdrRoot(VertexId, Direction),
     /// The cap on GPUDirect RDMA that leaves this NUMA node.
@@ -104,6 +106,7 @@ impl Link {
                     vertex(at)
                 )
             }
+            Part::GdrRead(at) => format!("GDR reads over PCIe from {}", vertex(at)),
             Part::GdrNuma(at) => format!("GDR across sockets from {}", vertex(at)),
             Part::NvSwitch(gpu, direction) => format!("NVLink {} GPU{gpu}", way(direction)),
             Part::NvLink { from, to } => format!("NVLink from GPU{from} to GPU{to}"),
@@ -139,11 +142,8 @@ impl Part {
         let nvlink = cluster.nvlink().link_bytes_per_s * cluster.nvlink().efficiency;
         let port = |nic| cluster.nic_gbit_per_s(nic) * 1e9 / 8.0 * packet_efficiency(cluster.nic());
         match self {
-            Self::Pcie(at, _) => {
-                let (gt_per_s, width) = pcie.resolve(topology.vertices()[at].link);
-                let lanes = gt_per_s * 1e9 / 8.0 * f64::from(width);
-                c2c_bytes_per_s(topology, at).unwrap_or(lanes * PCIE_ENCODING) * pcie.efficiency
-            }
+            Self::Pcie(at, _) => pcie_bytes_per_s(cluster, at) * pcie.efficiency,
+            Self::GdrRead(at) => pcie_bytes_per_s(cluster, at) * pcie.gdr_read_efficiency,
             Self::Numa(..) => pcie.numa_bytes_per_s,
             Self::GdrRoot(..) => pcie.gdr_root_bytes_per_s,
             Self::GdrNuma(_) => pcie.gdr_numa_bytes_per_s,
@@ -168,12 +168,22 @@ impl Part {
         match (self, part) {
             (Self::Port(nic, _) | Self::Loopback(nic), Nic(of)) => nic == of,
             (Self::Pcie(at, _), NicPcie(nic)) => at == topology.slot(Device::Nic(nic)),
-            (Self::Pcie(at, _), GpuPcie(gpu)) => at == topology.slot(Device::Gpu(gpu)),
+            (Self::Pcie(at, _) | Self::GdrRead(at), GpuPcie(gpu)) => {
+                at == topology.slot(Device::Gpu(gpu))
+            }
             (Self::NvSwitch(gpu, _), NvLink(of)) => gpu == of,
             (Self::NvLink { from, to }, NvLink(of)) => from == of || to == of,
             _ => false,
         }
     }
+}
+
+/// The data rate of the link above a switch or slot.
+fn pcie_bytes_per_s(cluster: &Cluster, vertex: VertexId) -> f64 {
+    let topology = cluster.topology();
+    let (gt_per_s, width) = cluster.pcie().resolve(topology.vertices()[vertex].link);
+    let lanes = gt_per_s * 1e9 / 8.0 * f64::from(width);
+    c2c_bytes_per_s(topology, vertex).unwrap_or(lanes * PCIE_ENCODING)
 }
 
 /// The rate of the chip-to-chip link that the GPU in `slot` has in place of PCIe.

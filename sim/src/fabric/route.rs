@@ -90,6 +90,9 @@ impl Way {
         };
         self.add_pcie(cluster, end.node, from, to);
         if matches!(end.place, Place::Gpu(_)) {
+            if direction == In {
+                self.add(end.node, Part::GdrRead(memory));
+            }
             let meeting = topology.meeting_point(from, to);
             let kind = meeting.map(|at| topology.vertices()[at].kind);
             if !matches!(kind, Some(VertexKind::Switch | VertexKind::Slot)) {

@@ -13,8 +13,13 @@ const HDR: f64 = NDR / 2.0;
 const PCIE4: f64 = 32.0 * 128.0 / 130.0 * 0.865;
 const MS: Picos = 1_000_000_000;
 
+/// A preset whose NICs read GPU memory as fast as any other.
+fn at_line_rate(preset: &str) -> Cluster {
+    Cluster::preset(preset).with_pcie(|pcie| pcie.gdr_read_efficiency = 1.0)
+}
+
 fn h100(nodes: usize) -> Cluster {
-    Cluster::preset("h100-ndr").nodes(nodes)
+    at_line_rate("h100-ndr").nodes(nodes)
 }
 
 fn tree(oversubscription: f64, routing: Routing) -> Cluster {
@@ -60,7 +65,7 @@ fn a_sender_held_back_by_an_incast_gives_the_rest_to_its_other_flow() {
 #[case::under_one_switch([0, 1], PCIE4 / 2.0)]
 #[case::under_two_switches([0, 2], PCIE4)]
 fn copies_from_the_host_share_a_switchs_uplink(#[case] gpus: [usize; 2], #[case] each: f64) {
-    let mut fabric = Fabric::new(&Cluster::preset("a100-hdr"));
+    let mut fabric = Fabric::new(&at_line_rate("a100-hdr"));
     let routes =
         gpus.map(|gpu| fabric.local_route(0, Place::Host { near_gpu: gpu }, Place::Gpu(gpu)));
     assert_close(&rates(&mut fabric, &routes), &[each; 2]);
@@ -73,7 +78,7 @@ fn only_gdr_keeps_two_nics_off_their_switchs_uplink(
     #[case] place: fn(usize) -> Place,
     #[case] each: f64,
 ) {
-    let mut fabric = Fabric::new(&Cluster::preset("a100-hdr"));
+    let mut fabric = Fabric::new(&at_line_rate("a100-hdr"));
     let end = |node, nic| Endpoint {
         node,
         nic,
@@ -133,9 +138,23 @@ fn crossing_rails_costs_two_more_switches() {
     assert_eq!(extra, 2 * cluster.network().switch_latency);
 }
 
+#[rstest]
+#[case::read(Place::Gpu(0), Place::Host { near_gpu: 0 }, 64.0 * 128.0 / 130.0 * 0.5)]
+#[case::written(Place::Host { near_gpu: 0 }, Place::Gpu(0), NDR)]
+fn only_reads_of_gpu_memory_are_capped(#[case] from: Place, #[case] to: Place, #[case] rate: f64) {
+    let mut fabric = Fabric::new(&h100(2).with_pcie(|pcie| pcie.gdr_read_efficiency = 0.5));
+    let [from, to] = [(0, from), (1, to)].map(|(node, place)| Endpoint {
+        node,
+        nic: 0,
+        place,
+    });
+    let route = fabric.network_route(from, to, 0);
+    assert_close(&rates(&mut fabric, &[route]), &[rate]);
+}
+
 #[test]
 fn gdr_across_sockets_is_capped_and_host_memory_is_not() {
-    let cluster = Cluster::preset("a100-hdr");
+    let cluster = at_line_rate("a100-hdr");
     let mut fabric = Fabric::new(&cluster);
     let routes = [Place::Gpu(7), Place::Host { near_gpu: 7 }].map(|place| {
         fabric.network_route(
@@ -161,7 +180,7 @@ fn gdr_across_sockets_is_capped_and_host_memory_is_not() {
 #[case::gpu_pcie(Part::GpuPcie(0), PCIE4 / 4.0)]
 #[case::node(Part::Node, HDR / 4.0)]
 fn a_slow_part_slows_only_what_crosses_it(#[case] part: Part, #[case] expected: f64) {
-    let mut fabric = Fabric::new(&Cluster::preset("a100-hdr").nodes(4).slow(1, part, 0.25));
+    let mut fabric = Fabric::new(&at_line_rate("a100-hdr").nodes(4).slow(1, part, 0.25));
     assert_close(
         &between_nodes(&mut fabric, &[(0, 1), (2, 3)]),
         &[expected, HDR],
@@ -170,7 +189,7 @@ fn a_slow_part_slows_only_what_crosses_it(#[case] part: Part, #[case] expected: 
 
 #[test]
 fn a_gpu_without_nvlink_copies_over_pcie() {
-    let cluster = Cluster::preset("a100-hdr").dead(0, Part::NvLink(1));
+    let cluster = at_line_rate("a100-hdr").dead(0, Part::NvLink(1));
     let mut fabric = Fabric::new(&cluster);
     let routes = [0, 1].map(|node| fabric.local_route(node, Place::Gpu(0), Place::Gpu(1)));
     let nvlink = 12.0 * 25.0 * cluster.nvlink().efficiency;

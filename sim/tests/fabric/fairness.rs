@@ -115,6 +115,7 @@ fn simulated(senders: &[Sender], shares: &[f64], events: &[(Picos, Event)]) -> V
         .with_shape(|shape| shape.nics = 1)
         .unwrap()
         .with_nic(|nic| nic.packet_overhead_bytes = 0)
+        .with_pcie(|pcie| pcie.gdr_read_efficiency = 1.0)
         .with_network(|network| {
             network.kind = FabricKind::FatTree;
             network.nodes_per_leaf = NODES_PER_LEAF as u32;
