@@ -26,6 +26,7 @@ use crate::{Pattern, Reduction, Time};
 /// before or after the call, unless both only read.
 #[cfg_attr(any(test, feature = "mock"), mockall::automock(
     type Thread = u64; type Lock = u64; type Edge = u64; type Listener = u64; type Socket = u64;
+    type Poller = u64;
 ))]
 pub trait Host: Send + Sync + 'static {
     /// A running thread. Dropping it detaches the thread.
@@ -38,6 +39,8 @@ pub trait Host: Send + Sync + 'static {
     type Listener: Send + Sync + 'static;
     /// A TCP connection, without Nagle's delay. Dropping it closes it.
     type Socket: Send + Sync + 'static;
+    /// A set of sockets, to ask which of them need attention.
+    type Poller: Send + Sync + 'static;
 
     /// Another handle to the same host.
     fn share(&self) -> Self;
@@ -189,6 +192,20 @@ pub trait Host: Send + Sync + 'static {
     fn send(&self, socket: &Self::Socket, bytes: &[u8]) -> Result<usize>;
     /// Receives without blocking: `None` if nothing has come, and `Some(0)` once the peer has closed.
     fn recv(&self, socket: &Self::Socket, bytes: &mut [u8]) -> Result<Option<usize>>;
+    /// A new, empty poller.
+    fn new_poller(&self) -> Result<Self::Poller>;
+    /// Watches a socket under `key` until it is dropped. A socket has one poller and one key, the latest.
+    fn watch_socket(&self, poller: &Self::Poller, socket: &Self::Socket, key: u64) -> Result<()>;
+    /// Watches a listener likewise.
+    fn watch_listener(
+        &self,
+        poller: &Self::Poller,
+        listener: &Self::Listener,
+        key: u64,
+    ) -> Result<()>;
+    /// Lists, without blocking, the keys of the watched sockets on which [`recv`](Self::recv) or
+    /// [`accept`](Self::accept) has something to say, and counts them.
+    fn poll_sockets(&self, poller: &Self::Poller, keys: &mut [u64]) -> usize;
     /// The addresses of a host name.
     fn resolve(&self, host_name: &str) -> Result<Vec<IpAddr>>;
     /// The addresses of the network interfaces that are up.
