@@ -4,11 +4,15 @@
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
 pub mod commands;
+pub mod compare;
 pub mod html;
 pub mod import;
 pub mod input;
 pub mod output;
 pub mod run_file;
+pub mod series;
 pub mod size;
 pub mod statistics;
 pub mod table;
+pub mod verdict;
+pub mod wording;

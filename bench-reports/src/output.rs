@@ -1,7 +1,8 @@
 //! Writing to the terminal and to files.
 //!
 //! A closed pipe never stops a command, so `gdrkit bench --html report.html | head` still writes
-//! its report. A file is replaced in one step or not at all.
+//! its report. Escape codes in users' text never reach the terminal. A file is replaced in one step
+//! or not at all.
 
 use std::fmt::Display;
 use std::fs::{self, OpenOptions, Permissions};
@@ -9,6 +10,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use anstream::adapter::strip_str;
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use tempfile::NamedTempFile;
@@ -18,12 +20,12 @@ use crate::run_file::Run;
 
 /// Prints a line on standard output. Use it in place of `println!`, which panics on a closed pipe.
 pub fn print(text: impl Display) {
-    let _ = writeln!(io::stdout().lock(), "{text}");
+    let _ = writeln!(io::stdout().lock(), "{}", strip_str(&text.to_string()));
 }
 
 /// Prints a line on standard error.
 pub fn note(text: impl Display) {
-    let _ = writeln!(io::stderr().lock(), "{text}");
+    let _ = writeln!(io::stderr().lock(), "{}", strip_str(&text.to_string()));
 }
 
 /// Whether `path` is `-`, which stands for standard output.
@@ -45,6 +47,28 @@ pub fn check_writable(path: &Path) -> Result<()> {
     Sink::open(path)
         .map(drop)
         .with_context(|| cannot_write(path))
+}
+
+/// Fails if one of `files` cannot be written, or would overwrite another of them or an input.
+pub fn check_all(files: &[&Path], inputs: &[impl AsRef<Path>]) -> Result<()> {
+    let inputs: Vec<_> = inputs
+        .iter()
+        .filter_map(|path| fs::canonicalize(path).ok())
+        .collect();
+    for (index, file) in files.iter().enumerate() {
+        check_writable(file)?;
+        ensure!(
+            !files[..index].contains(file),
+            "{}: two outputs name it",
+            cannot_write(file)
+        );
+        ensure!(
+            !fs::canonicalize(file).is_ok_and(|file| file.is_file() && inputs.contains(&file)),
+            "{}: it is also an input",
+            cannot_write(file)
+        );
+    }
+    Ok(())
 }
 
 /// Writes a file atomically, or standard output for `-`.
@@ -82,11 +106,7 @@ impl Outputs {
 
     /// Fails if a file cannot be written. Call it before the run starts.
     pub fn check(&self) -> Result<()> {
-        ensure!(
-            self.json.is_none() || self.json != self.html,
-            "--json and --html name the same file"
-        );
-        self.paths().try_for_each(check_writable)
+        check_all(&self.paths().collect::<Vec<_>>(), &[] as &[&Path])
     }
 
     /// Prints a line for people, out of the way of `--json -`.

@@ -43,6 +43,11 @@ impl Estimate {
         }
     }
 
+    /// The quantity itself: the geometric mean of the samples that count.
+    pub fn value(self) -> f64 {
+        self.mean.exp()
+    }
+
     /// From samples above 0; `None` with fewer than [`MIN_SAMPLES`].
     pub fn from_samples(samples: &[f64]) -> Option<Self> {
         if samples.len() < MIN_SAMPLES {

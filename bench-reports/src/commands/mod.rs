@@ -1,5 +1,6 @@
 //! The command line: one file for each subcommand, each with its `Args` and its `run`.
 
+pub mod compare;
 pub mod report;
 pub mod topo;
 
@@ -26,6 +27,7 @@ const EXIT_STATUSES: &str = "Exit status:
 enum Command {
     Topo(topo::Args),
     Report(report::Args),
+    Compare(compare::Args),
 }
 
 impl Command {
@@ -33,6 +35,7 @@ impl Command {
         match self {
             Self::Topo(args) => topo::run(args),
             Self::Report(args) => report::run(args),
+            Self::Compare(args) => compare::run(args),
         }
     }
 }
@@ -51,6 +54,13 @@ impl Status {
     pub fn failed_if(failed: bool) -> Self {
         if failed { Self::Failed } else { Self::Fine }
     }
+}
+
+/// Reads a percentage, with or without its sign. It fits clap's `value_parser`.
+pub fn percentage(text: &str) -> Result<f64, &'static str> {
+    let value = text.trim().trim_end_matches('%').parse().ok();
+    (value.filter(|value| (0.0..=1000.0).contains(value)))
+        .ok_or("expected a percentage from 0 to 1000")
 }
 
 /// Runs the command that this process's arguments name.

@@ -89,6 +89,11 @@ fn parse_json(text: &str, label: &str) -> Result<Vec<Run>> {
 
 fn parse_log(text: &str, label: &str) -> Result<Vec<Run>> {
     let text = cells::plain_text(text);
+    // Our tables resemble theirs, and simulated figures must never pass for measured ones.
+    ensure!(
+        !text.contains(" by gdrkit)"),
+        "it holds gdrkit's own printed tables: give the run file that `--json FILE` writes"
+    );
     let mut runs = vec![perftest::parse(&text, label)?, nccl::parse(&text, label)?];
     runs.retain(|run| !run.results.is_empty());
     if runs.is_empty() {

@@ -1,11 +1,11 @@
 //! One benchmark's result: a curve of points, an allocator's figures, or pairs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Allocator, Endpoint, Pair, PortCounter, Suspect};
+use super::{Allocator, Endpoint, Link, Pair, PortCounter, Suspect};
 
 /// The result of one benchmark with one choice of settings.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -114,6 +114,22 @@ impl Measurement {
         }
     }
 
+    /// The sender and the receiver of one of `pairs`.
+    pub fn ends(&self, pair: &Pair) -> (&Endpoint, &Endpoint) {
+        (&self.endpoints[pair.from], &self.endpoints[pair.to])
+    }
+
+    /// The kinds of link that `pairs` has, the network first.
+    pub fn links(&self) -> BTreeSet<Link> {
+        self.pairs.iter().map(|pair| pair.link).collect()
+    }
+
+    /// The bandwidth of each pair over `link` that did not fail.
+    pub fn pair_rates(&self, link: Link) -> Vec<f64> {
+        let pairs = self.pairs.iter().filter(|pair| pair.link == link);
+        pairs.filter_map(|pair| pair.gb_per_s).collect()
+    }
+
     /// The wrong elements of all points.
     pub fn wrong(&self) -> u64 {
         let counts = self.points.iter().filter_map(|point| point.wrong);
@@ -130,6 +146,12 @@ impl Measurement {
         ensure!(
             self.run.is_none_or(|run| run < joined_runs),
             "it names a run that is not listed"
+        );
+        // serde reads a flattened group that is damaged as one that is absent.
+        let is_explained = self.error.is_some() || !self.notes.is_empty();
+        ensure!(
+            self.name != "workspace" || self.allocator.is_some() || is_explained,
+            "ns_per_pair or another of the allocator's figures is missing, or is not a number"
         );
         for point in &self.points {
             let mut times = point.samples_us.iter().chain(&point.predicted_time_us);
@@ -224,6 +246,14 @@ impl Point {
     /// The bandwidth to hold against the hardware's limit: bus bandwidth, where there is one.
     pub fn rate_gb_per_s(&self) -> f64 {
         self.busbw_gb_per_s.unwrap_or(self.gb_per_s)
+    }
+
+    /// The fastest and the slowest sample, if there are several.
+    pub fn sample_range_us(&self) -> Option<(f64, f64)> {
+        let extreme = |pick: fn(f64, f64) -> f64| self.samples_us.iter().copied().reduce(pick);
+        extreme(f64::min)
+            .zip(extreme(f64::max))
+            .filter(|_| self.samples_us.len() > 1)
     }
 
     /// The measured speed as a percentage of the predicted one.

@@ -174,17 +174,18 @@ impl Run {
         self.runs
     }
 
-    /// The points that reach less than the expected share of their prediction.
+    /// Whether `point` reaches less than the expected share of its prediction.
+    pub fn is_slow(&self, point: &Point) -> bool {
+        let shares = point.predicted_share_pct().zip(self.expectation.as_ref());
+        shares.is_some_and(|(share, expected)| share < expected.min_share_pct)
+    }
+
+    /// The points that do.
     pub fn slow_points(&self) -> impl Iterator<Item = (&Measurement, &Point)> {
-        let min_share_pct = self.expectation.as_ref().map_or(0.0, |e| e.min_share_pct);
         self.results
             .iter()
             .flat_map(|result| result.points.iter().map(move |point| (result, point)))
-            .filter(move |(_, point)| {
-                point
-                    .predicted_share_pct()
-                    .is_some_and(|s| s < min_share_pct)
-            })
+            .filter(|(_, point)| self.is_slow(point))
     }
 
     /// Whether the run earns exit status 1.

@@ -1,0 +1,132 @@
+//! `gdrkit report` and `gdrkit compare` as programs: files, pipes and exit statuses.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::process::{Command, Output, Stdio};
+
+use gdrkit_bench::run_file::Run;
+use rstest::{fixture, rstest};
+use tempfile::TempDir;
+
+use crate::samples::{self, ALL_REDUCE, FORMAT_1, WRITE_BW};
+
+struct Folder(TempDir);
+
+#[fixture]
+fn folder() -> Folder {
+    let folder = TempDir::new().unwrap();
+    let json = |run: Run| serde_json::to_string(&run).unwrap();
+    let utf16 = "\u{feff}".encode_utf16().chain(WRITE_BW.encode_utf16());
+    fs::write(
+        folder.path().join("utf16.txt"),
+        utf16.flat_map(u16::to_le_bytes).collect::<Vec<_>>(),
+    )
+    .unwrap();
+    for (name, text) in [
+        ("perftest.txt", WRITE_BW.to_owned()),
+        ("nccl.txt", ALL_REDUCE.to_owned()),
+        ("failed.json", FORMAT_1.to_owned()),
+        ("empty.txt", String::new()),
+        ("fast.json", json(samples::simulated(&[1.0]))),
+        ("slow.json", json(samples::simulated(&[2.0]))),
+        ("real.json", json(samples::real(vec![vec![1.0; 5]]))),
+    ] {
+        fs::write(folder.path().join(name), text).unwrap();
+    }
+    Folder(folder)
+}
+
+impl Folder {
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_gdrkit"));
+        command.args(arguments.split(' ')).current_dir(&self.0);
+        command
+    }
+
+    fn run(&self, arguments: &str) -> Output {
+        self.command(arguments).output().unwrap()
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.0.path().join(name)).unwrap()
+    }
+}
+
+#[rstest]
+#[case("report perftest.txt nccl.txt fast.json", 0, "OK (partly simulated)")]
+#[case("report utf16.txt", 0, "392.00")]
+#[case("report failed.json", 1, "FAILED")]
+#[case("report absent.txt", 2, "cannot read absent.txt")]
+#[case("report empty.txt", 2, "empty.txt: the file is empty")]
+#[case("report nccl.txt --html absent/report.html", 2, "there is no folder")]
+#[case("report nccl.txt --html .", 2, "it names a folder")]
+#[case("report nccl.txt --html ./nccl.txt", 2, "it is also an input")]
+#[case("report nccl.txt --html out --json out", 2, "two outputs name it")]
+#[case("compare fast.json fast.json", 0, "No regression")]
+#[case("compare fast.json slow.json", 1, "1 regression")]
+#[case("compare fast.json slow.json --threshold 150%", 0, "No regression")]
+#[case("compare real.json slow.json", 2, "--allow-mixed")]
+#[case("compare real.json slow.json --allow-mixed", 1, "1 regression")]
+#[case("compare failed.json failed.json", 1, "Failures in the new run")]
+#[case("compare nccl.txt nccl.txt", 2, "too few samples")]
+#[case("compare nccl.txt nccl.txt --ignore-noise", 0, "No regression")]
+#[case("compare nccl.txt perftest.txt", 2, "no figure in common")]
+#[case(
+    "compare fast.json slow.json --markdown -",
+    1,
+    "### gdrkit compare: 1 regression"
+)]
+fn the_status_comes_with_its_reason(
+    folder: Folder,
+    #[case] arguments: &str,
+    #[case] status: i32,
+    #[case] reason: &str,
+) {
+    let output = folder.run(arguments);
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert_eq!(output.status.code(), Some(status), "{text}");
+    assert!(text.contains(reason), "{text}");
+}
+
+#[rstest]
+fn json_stands_alone_on_standard_output(folder: Folder) {
+    let output = folder.run("report perftest.txt nccl.txt --json -");
+    let joined = Run::from_json(str::from_utf8(&output.stdout).unwrap()).unwrap();
+    let labels: Vec<_> = joined.split().into_iter().map(|run| run.label).collect();
+    assert_eq!(labels, ["perftest.txt", "nccl.txt"]);
+}
+
+#[rstest]
+fn a_closed_pipe_does_not_lose_the_report(folder: Folder) {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut command = folder.command("report nccl.txt --json - --html report.html");
+    command
+        .stdin(Stdio::null())
+        .stdout(writer.try_clone().unwrap())
+        .stderr(writer);
+    assert!(command.status().unwrap().success());
+    assert!(folder.read("report.html").ends_with("</html>"));
+}
+
+#[rstest]
+fn a_file_is_replaced_through_its_link_and_only_on_success(folder: Folder) {
+    symlink("empty.txt", folder.0.path().join("link.html")).unwrap();
+    let files = || fs::read_dir(&folder.0).unwrap().count();
+    let before = files();
+    assert!(
+        !folder
+            .run("report absent.txt --html link.html")
+            .status
+            .success()
+    );
+    assert_eq!(folder.read("empty.txt"), "");
+    assert!(
+        folder
+            .run("report nccl.txt --html link.html")
+            .status
+            .success()
+    );
+    assert!(folder.read("empty.txt").ends_with("</html>"));
+    assert_eq!(files(), before);
+}

@@ -1,0 +1,8 @@
+//! Run files, the readers of other programs' output, tables, pages and comparisons.
+
+mod commands;
+mod compare;
+mod import;
+mod page;
+mod run_file;
+mod samples;
