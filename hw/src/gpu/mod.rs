@@ -1,0 +1,656 @@
+//! [`Gpu`] on the CUDA driver.
+
+mod courier;
+mod device;
+mod driver;
+mod handles;
+mod interop;
+mod kernels;
+mod pointer;
+mod sharing;
+
+use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys::{self, CUresult};
+use gdrkit::Gpu;
+use gdrkit::backend::gpu::{
+    Condition, DmaBuf, EventKind, GpuInfo, Kernel, MemoryKind, MemoryUse, PointerInfo, RawStream,
+    StreamKind, UserKernel,
+};
+use gdrkit::backend::{Ptr, Result, Span, Task};
+
+use crate::Errors;
+use crate::host::idle;
+use crate::host::memory::pointer as raw_pointer;
+use driver::{Context, Current, Driver, call};
+use handles::Owner;
+pub use handles::{Event, Physical, Stream};
+pub use sharing::Export;
+
+/// The CUDA driver, on each GPU's primary context.
+#[derive(Clone, Debug, Default)]
+pub struct Cuda {
+    pub(crate) errors: Errors,
+}
+
+impl Cuda {
+    /// The newest CUDA version that the driver supports.
+    pub(crate) fn version() -> Option<String> {
+        Some(driver::version_text(
+            Driver::get(Errors::default()).ok()?.version,
+        ))
+    }
+
+    #[inline]
+    #[track_caller]
+    fn driver(&self) -> Result<&'static Driver> {
+        Driver::get(self.errors)
+    }
+
+    #[inline]
+    #[track_caller]
+    fn context(&self, gpu: usize) -> Result<&'static Context> {
+        self.driver()?.context(self.errors, gpu)
+    }
+
+    #[inline]
+    #[track_caller]
+    fn enter(&self, gpu: usize) -> Result<Current> {
+        self.context(gpu)?.enter(self.errors)
+    }
+
+    /// Enters the context of the first GPU that holds one of `ptrs`, or else any.
+    #[track_caller]
+    fn enter_owner(&self, ptrs: &[Ptr]) -> Result<Current> {
+        let driver = self.driver()?;
+        if driver.devices.len() == 1 {
+            return self.enter(0);
+        }
+        for &ptr in ptrs {
+            if let MemoryKind::Gpu(gpu) = pointer::kind(self.errors, ptr)? {
+                return self.enter(gpu);
+            }
+        }
+        driver.any_context(self.errors)?.enter(self.errors)
+    }
+
+    /// Enters a stream's context, to give it work.
+    #[inline]
+    #[track_caller]
+    fn submit(&self, stream: &Stream) -> Result<Current> {
+        idle::note_activity();
+        stream.context.enter(self.errors)
+    }
+
+    #[inline]
+    #[track_caller]
+    fn is_done(&self, call: &'static str, result: CUresult) -> Result<bool> {
+        match result {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            _ => self.errors.cuda(call, result).map(|()| true),
+        }
+    }
+}
+
+/// Enters a context and calls the driver. Every pointer argument is to a live local or a live handle,
+/// or else is memory that the calling method's own contract covers.
+macro_rules! within {
+    ($current:expr, $errors:expr, $($call:tt)*) => {{
+        let _current = $current?;
+        // SAFETY: see above.
+        unsafe { call!($errors, $($call)*) }
+    }};
+}
+
+impl Gpu for Cuda {
+    type Stream = Stream;
+    type Event = Event;
+    type Physical = Physical;
+    type Export = Export;
+
+    #[track_caller]
+    fn devices(&self) -> Result<Arc<[GpuInfo]>> {
+        Ok(Arc::clone(&self.driver()?.infos))
+    }
+
+    #[track_caller]
+    fn memory_use(&self, gpu: usize) -> Result<MemoryUse> {
+        let (mut free, mut total) = (0, 0);
+        within!(
+            self.enter(gpu),
+            self.errors,
+            cuMemGetInfo_v2(&mut free, &mut total)
+        )?;
+        Ok(MemoryUse {
+            free_bytes: free as u64,
+            total_bytes: total as u64,
+        })
+    }
+
+    #[track_caller]
+    fn enable_peer_access(&self, gpu: usize, peer: usize) -> Result<bool> {
+        let driver = self.driver()?;
+        let (near, far) = (
+            driver.device(self.errors, gpu)?,
+            driver.device(self.errors, peer)?,
+        );
+        let mut possible = 0;
+        within!(
+            self.enter(gpu),
+            self.errors,
+            cuDeviceCanAccessPeer(&mut possible, near.raw, far.raw)
+        )?;
+        if possible == 0 {
+            return Ok(gpu == peer);
+        }
+        let _current = self.enter(gpu)?;
+        // SAFETY: the context is retained for good.
+        match unsafe { sys::cuCtxEnablePeerAccess(self.context(peer)?.raw, 0) } {
+            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(true),
+            CUresult::CUDA_ERROR_TOO_MANY_PEERS => Ok(false),
+            result => self
+                .errors
+                .cuda("cuCtxEnablePeerAccess", result)
+                .map(|()| true),
+        }
+    }
+
+    #[track_caller]
+    fn alloc(&self, gpu: usize, len: u64) -> Result<Span> {
+        let mut address = 0;
+        within!(
+            self.enter(gpu),
+            self.errors,
+            cuMemAlloc_v2(&mut address, len as usize)
+        )?;
+        Ok(Ptr::from_address(address).span(len))
+    }
+
+    #[track_caller]
+    fn alloc_pinned(&self, len: u64) -> Result<Span> {
+        let (mut start, flags) = (
+            ptr::null_mut(),
+            sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP,
+        );
+        within!(
+            self.enter_owner(&[]),
+            self.errors,
+            cuMemHostAlloc(&mut start, len as usize, flags)
+        )?;
+        Ok(Ptr::from_address(start.expose_provenance() as u64).span(len))
+    }
+
+    #[track_caller]
+    unsafe fn free(&self, ptr: Ptr) -> Result<()> {
+        self.driver()?;
+        match pointer::kind(self.errors, ptr)? {
+            MemoryKind::Gpu(gpu) => {
+                within!(self.enter(gpu), self.errors, cuMemFree_v2(ptr.address))
+            }
+            MemoryKind::Pinned => within!(
+                self.enter_owner(&[]),
+                self.errors,
+                cuMemFreeHost(raw_pointer(ptr))
+            ),
+            MemoryKind::Host => within!(
+                self.enter_owner(&[]),
+                self.errors,
+                cuMemFree_v2(ptr.address)
+            ),
+        }
+    }
+
+    #[inline]
+    #[track_caller]
+    fn alloc_async(&self, stream: &Stream, len: u64) -> Result<Span> {
+        let mut address = 0;
+        within!(
+            self.submit(stream),
+            self.errors,
+            cuMemAllocAsync(&mut address, len as usize, stream.raw)
+        )?;
+        Ok(Ptr::from_address(address).span(len))
+    }
+
+    #[inline]
+    #[track_caller]
+    unsafe fn free_async(&self, stream: &Stream, ptr: Ptr) -> Result<()> {
+        within!(
+            self.submit(stream),
+            self.errors,
+            cuMemFreeAsync(ptr.address, stream.raw)
+        )
+    }
+
+    #[track_caller]
+    unsafe fn pin(&self, span: Span) -> Result<()> {
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        within!(
+            self.enter_owner(&[]),
+            self.errors,
+            cuMemHostRegister_v2(raw_pointer(span.ptr), span.len as usize, flags)
+        )
+    }
+
+    #[track_caller]
+    unsafe fn unpin(&self, ptr: Ptr) -> Result<()> {
+        within!(
+            self.enter_owner(&[]),
+            self.errors,
+            cuMemHostUnregister(raw_pointer(ptr))
+        )
+    }
+
+    #[track_caller]
+    fn pointer_info(&self, ptr: Ptr) -> Result<PointerInfo> {
+        self.driver()?;
+        Ok(pointer::info(self.errors, ptr)?.0)
+    }
+
+    #[inline]
+    #[track_caller]
+    fn buffer_id(&self, ptr: Ptr) -> Result<u64> {
+        let (mut id, attribute) = (
+            0u64,
+            sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
+        );
+        within!(
+            self.driver(),
+            self.errors,
+            cuPointerGetAttribute((&raw mut id).cast(), attribute, ptr.address)
+        )?;
+        Ok(id)
+    }
+
+    #[track_caller]
+    fn set_sync_memops(&self, ptr: Ptr) -> Result<()> {
+        let (on, attribute) = (
+            1u32,
+            sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+        );
+        within!(
+            self.enter_owner(&[ptr]),
+            self.errors,
+            cuPointerSetAttribute((&raw const on).cast(), attribute, ptr.address)
+        )
+    }
+
+    #[track_caller]
+    fn reserve(&self, len: u64) -> Result<Span> {
+        let mut address = 0;
+        within!(
+            self.driver(),
+            self.errors,
+            cuMemAddressReserve(&mut address, len as usize, 0, 0, 0)
+        )?;
+        Ok(Ptr::from_address(address).span(len))
+    }
+
+    #[track_caller]
+    unsafe fn unreserve(&self, span: Span) -> Result<()> {
+        within!(
+            self.driver(),
+            self.errors,
+            cuMemAddressFree(span.address(), span.len as usize)
+        )
+    }
+
+    #[track_caller]
+    fn create_physical(&self, gpu: usize, len: u64) -> Result<Physical> {
+        let (mut raw, properties) = (
+            0,
+            self.driver()?
+                .device(self.errors, gpu)?
+                .physical_properties(),
+        );
+        within!(
+            self.enter(gpu),
+            self.errors,
+            cuMemCreate(&mut raw, len as usize, &properties, 0)
+        )?;
+        Ok(Physical { raw, len })
+    }
+
+    #[track_caller]
+    unsafe fn map(&self, at: Ptr, physical: &Physical) -> Result<()> {
+        within!(
+            self.driver(),
+            self.errors,
+            cuMemMap(at.address, physical.len as usize, 0, physical.raw, 0)
+        )
+    }
+
+    #[track_caller]
+    fn set_access(&self, span: Span, gpu: usize) -> Result<()> {
+        let access = sys::CUmemAccessDesc {
+            location: self.driver()?.device(self.errors, gpu)?.location(),
+            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        within!(
+            self.enter(gpu),
+            self.errors,
+            cuMemSetAccess(span.address(), span.len as usize, &access, 1)
+        )
+    }
+
+    #[track_caller]
+    unsafe fn unmap(&self, span: Span) -> Result<()> {
+        within!(
+            self.driver(),
+            self.errors,
+            cuMemUnmap(span.address(), span.len as usize)
+        )
+    }
+
+    #[track_caller]
+    fn export(&self, ptr: Ptr) -> Result<(Export, Vec<u8>)> {
+        self.export_memory(ptr)
+    }
+
+    #[track_caller]
+    fn import(&self, gpu: usize, handle: &[u8]) -> Result<Span> {
+        self.import_memory(gpu, handle)
+    }
+
+    #[track_caller]
+    unsafe fn close_import(&self, ptr: Ptr) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.close_imported(ptr) }
+    }
+
+    #[track_caller]
+    fn export_dmabuf(&self, span: Span) -> Result<DmaBuf> {
+        let (mut fd, kind) = (
+            -1,
+            sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD,
+        );
+        within!(
+            self.enter_owner(&[span.ptr]),
+            self.errors,
+            cuMemGetHandleForAddressRange(
+                (&raw mut fd).cast(),
+                span.address(),
+                span.len as usize,
+                kind,
+                0
+            )
+        )?;
+        Ok(DmaBuf { fd })
+    }
+
+    fn close_dmabuf(&self, dmabuf: DmaBuf) {
+        // SAFETY: the value owns the descriptor.
+        unsafe { libc::close(dmabuf.fd) };
+    }
+
+    #[track_caller]
+    fn create_stream(&self, gpu: usize, kind: StreamKind) -> Result<Stream> {
+        let flags = match kind {
+            StreamKind::Blocking => sys::CUstream_flags::CU_STREAM_DEFAULT,
+            StreamKind::NonBlocking => sys::CUstream_flags::CU_STREAM_NON_BLOCKING,
+        };
+        let (context, mut raw) = (self.context(gpu)?, ptr::null_mut());
+        within!(
+            context.enter(self.errors),
+            self.errors,
+            cuStreamCreate(&mut raw, flags as u32)
+        )?;
+        Ok(Stream {
+            raw,
+            context,
+            owner: Owner::Handle,
+        })
+    }
+
+    #[track_caller]
+    fn default_stream(&self, gpu: usize) -> Result<Stream> {
+        // SAFETY: the null stream always exists.
+        unsafe { self.stream_from_raw(gpu, ptr::null_mut()) }
+    }
+
+    #[inline]
+    fn stream_gpu(&self, stream: &Stream) -> usize {
+        stream.context.gpu
+    }
+
+    #[inline]
+    #[track_caller]
+    fn is_capturing(&self, stream: &Stream) -> Result<bool> {
+        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut status = none;
+        within!(
+            stream.context.enter(self.errors),
+            self.errors,
+            cuStreamIsCapturing(stream.raw, &mut status)
+        )?;
+        Ok(status != none)
+    }
+
+    #[inline]
+    #[track_caller]
+    fn query_stream(&self, stream: &Stream) -> Result<bool> {
+        let _current = stream.context.enter(self.errors)?;
+        // SAFETY: the handle is live.
+        self.is_done("cuStreamQuery", unsafe { sys::cuStreamQuery(stream.raw) })
+    }
+
+    #[inline]
+    #[track_caller]
+    fn synchronize_stream(&self, stream: &Stream) -> Result<()> {
+        within!(
+            stream.context.enter(self.errors),
+            self.errors,
+            cuStreamSynchronize(stream.raw)
+        )
+    }
+
+    #[track_caller]
+    fn synchronize_gpu(&self, gpu: usize) -> Result<()> {
+        within!(self.enter(gpu), self.errors, cuCtxSynchronize())
+    }
+
+    #[track_caller]
+    fn create_event(&self, gpu: usize, kind: EventKind) -> Result<Event> {
+        let flags = match kind {
+            EventKind::Ordering => sys::CUevent_flags::CU_EVENT_DISABLE_TIMING,
+            EventKind::Timing => sys::CUevent_flags::CU_EVENT_DEFAULT,
+        };
+        let (context, mut raw) = (self.context(gpu)?, ptr::null_mut());
+        within!(
+            context.enter(self.errors),
+            self.errors,
+            cuEventCreate(&mut raw, flags as u32)
+        )?;
+        Ok(Event { raw, context })
+    }
+
+    #[inline]
+    #[track_caller]
+    fn record_event(&self, event: &Event, stream: &Stream) -> Result<()> {
+        within!(
+            self.submit(stream),
+            self.errors,
+            cuEventRecord(event.raw, stream.raw)
+        )
+    }
+
+    #[inline]
+    #[track_caller]
+    fn wait_event(&self, stream: &Stream, event: &Event) -> Result<()> {
+        within!(
+            self.submit(stream),
+            self.errors,
+            cuStreamWaitEvent(stream.raw, event.raw, 0)
+        )
+    }
+
+    #[inline]
+    #[track_caller]
+    fn query_event(&self, event: &Event) -> Result<bool> {
+        let _current = event.context.enter(self.errors)?;
+        // SAFETY: the handle is live.
+        self.is_done("cuEventQuery", unsafe { sys::cuEventQuery(event.raw) })
+    }
+
+    #[inline]
+    #[track_caller]
+    fn synchronize_event(&self, event: &Event) -> Result<()> {
+        within!(
+            event.context.enter(self.errors),
+            self.errors,
+            cuEventSynchronize(event.raw)
+        )
+    }
+
+    #[track_caller]
+    fn elapsed(&self, start: &Event, end: &Event) -> Result<Duration> {
+        let (_current, mut ms) = (start.context.enter(self.errors)?, 0.0);
+        // SAFETY: the handles are live, and the pointer is to a live value.
+        let result =
+            unsafe { (self.driver()?.unversioned.cuEventElapsedTime)(&mut ms, start.raw, end.raw) };
+        self.errors.cuda("cuEventElapsedTime", result)?;
+        Ok(Duration::from_secs_f64(f64::from(ms).max(0.0) / 1e3))
+    }
+
+    #[inline]
+    #[track_caller]
+    unsafe fn copy_async(&self, stream: &Stream, target: Ptr, source: Span) -> Result<()> {
+        within!(
+            self.submit(stream),
+            self.errors,
+            cuMemcpyAsync(
+                target.address,
+                source.address(),
+                source.len as usize,
+                stream.raw
+            )
+        )
+    }
+
+    #[track_caller]
+    unsafe fn copy(&self, target: Ptr, source: Span) -> Result<()> {
+        within!(
+            self.enter_owner(&[target, source.ptr]),
+            self.errors,
+            cuMemcpy(target.address, source.address(), source.len as usize)
+        )
+    }
+
+    #[track_caller]
+    unsafe fn upload(&self, target: Ptr, source: &[u8]) -> Result<()> {
+        let start = Ptr::from_address(source.as_ptr().expose_provenance() as u64);
+        // SAFETY: the caller vouches for the target, and the slice is reusable on return (S8).
+        unsafe { self.copy(target, start.span(source.len() as u64)) }
+    }
+
+    #[track_caller]
+    unsafe fn download(&self, target: &mut [u8], source: Ptr) -> Result<()> {
+        let start = Ptr::from_address(target.as_mut_ptr().expose_provenance() as u64);
+        // SAFETY: the caller vouches for the source, and the slice is written by the return (S8).
+        unsafe { self.copy(start, source.span(target.len() as u64)) }
+    }
+
+    #[track_caller]
+    unsafe fn memset(&self, target: Span, value: u8) -> Result<()> {
+        within!(
+            self.enter_owner(&[target.ptr]),
+            self.errors,
+            cuMemsetD8_v2(target.address(), value, target.len as usize)
+        )
+    }
+
+    #[inline]
+    #[track_caller]
+    unsafe fn run(&self, stream: &Stream, kernel: &Kernel) -> Result<()> {
+        let _current = self.submit(stream)?;
+        // SAFETY: passed on to the caller.
+        unsafe {
+            self.errors
+                .stored(&stream.context.kernels)?
+                .launch(self.errors, stream, kernel)
+        }
+    }
+
+    #[inline]
+    #[track_caller]
+    unsafe fn launch(&self, stream: &Stream, kernel: UserKernel<'_>) -> Result<()> {
+        let _current = self.submit(stream)?;
+        (kernel.launch)(RawStream(stream.raw.cast()))
+    }
+
+    #[track_caller]
+    fn host_function(&self, stream: &Stream, function: Task) -> Result<()> {
+        let _current = self.submit(stream)?;
+        let task = Box::into_raw(Box::new(function));
+        // SAFETY: `run_task` takes the box back, unless the driver refused it. A callback, unlike
+        // `cuLaunchHostFunc`, runs exactly once: after a failure too, and never from a graph.
+        unsafe {
+            call!(
+                self.errors,
+                cuStreamAddCallback(stream.raw, Some(run_task), task.cast(), 0)
+            )
+            .inspect_err(|_| drop(Box::from_raw(task)))
+        }
+    }
+
+    #[inline]
+    #[track_caller]
+    unsafe fn wait_value(
+        &self,
+        stream: &Stream,
+        flag: Ptr,
+        condition: Condition,
+        flush: bool,
+    ) -> Result<()> {
+        let (mut flags, value) = kernels::encode(condition);
+        if flush {
+            flags |= sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_FLUSH as u32;
+        }
+        within!(
+            self.submit(stream),
+            self.errors,
+            cuStreamWaitValue64_v2(stream.raw, flag.address, value, flags)
+        )
+    }
+
+    #[inline]
+    #[track_caller]
+    unsafe fn write_value(&self, stream: &Stream, flag: Ptr, value: u64) -> Result<()> {
+        within!(
+            self.submit(stream),
+            self.errors,
+            cuStreamWriteValue64_v2(stream.raw, flag.address, value, 0)
+        )
+    }
+
+    #[inline]
+    #[track_caller]
+    fn flush_remote_writes(&self, gpu: usize) -> Result<()> {
+        let target = sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
+        let scope =
+            sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES;
+        within!(
+            self.enter(gpu),
+            self.errors,
+            cuFlushGPUDirectRDMAWrites(target, scope)
+        )
+    }
+}
+
+/// # Safety
+/// `task` is a boxed [`Task`], which this call takes.
+unsafe extern "C" fn run_task(_stream: sys::CUstream, status: CUresult, task: *mut c_void) {
+    // SAFETY: see above.
+    let task = unsafe { Box::from_raw(task.cast::<Task>()) };
+    // A panic has been printed, as a detached thread's is, and must not unwind into the driver.
+    let _ = catch_unwind(AssertUnwindSafe(|| {
+        if status == CUresult::CUDA_SUCCESS {
+            task();
+        }
+    }));
+    idle::wake_all();
+}
