@@ -18,12 +18,14 @@
 pub mod backend;
 #[cfg(any(test, feature = "mock"))]
 pub mod mock;
+pub mod job;
 pub mod memory;
 pub mod nic;
 pub mod sync;
 pub mod topology;
 pub mod viability;
 
+mod digest;
 mod pattern;
 mod reduce;
 mod time;
