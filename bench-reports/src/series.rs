@@ -21,12 +21,9 @@ impl<'a> Entry<'a> {
             .flat_map(|run| run.results.iter().map(move |result| Self { run, result }))
     }
 
-    /// Whether one of its points is below the expected share of its prediction.
-    pub fn is_slow(&self) -> bool {
-        self.result
-            .points
-            .iter()
-            .any(|point| self.run.is_slow(point))
+    /// Whether the result failed, or fell short of what was expected.
+    pub fn failed(&self) -> bool {
+        self.result.failed() || !self.run.shortfalls(self.result).is_empty()
     }
 }
 

@@ -134,6 +134,17 @@ pub fn failures(run: &Run) -> Vec<String> {
     for result in &run.results {
         let suspects = result.suspects.iter();
         failures.extend(suspects.map(|s| format!("Suspect {}: {}", s.part, s.reason)));
+        let failed = result
+            .pairs
+            .iter()
+            .filter(|pair| pair.gb_per_s.is_none())
+            .count();
+        if failed > 0 && result.suspects.is_empty() {
+            failures.push(format!(
+                "{} failed, and no one part explains it",
+                wording::count(failed, "pair")
+            ));
+        }
         let errors = result.error.iter();
         failures.extend(errors.map(|error| format!("{} failed: {error}", wording::title(result))));
     }
@@ -148,21 +159,24 @@ pub fn failures(run: &Run) -> Vec<String> {
         .filter(|check| check.status == CheckStatus::Fail);
     failures.extend(checks.map(|check| format!("Failed check, {}: {}", check.name, check.detail)));
 
-    let slow: Vec<_> = run.slow_points().collect();
-    for points in slow.chunk_by(|a, b| std::ptr::eq(a.0, b.0)) {
-        let shares = points
-            .iter()
-            .filter_map(|(_, p)| Some((p.predicted_share_pct()?, p.bytes)));
-        if let (Some((share, bytes)), Some(expected)) =
-            (shares.min_by(|a, b| a.0.total_cmp(&b.0)), &run.expectation)
-        {
+    for result in &run.results {
+        let shortfalls = run.shortfalls(result);
+        let worst = shortfalls.iter().copied().reduce(f64::min);
+        if let (Some(worst), Some(expected)) = (worst, &run.expectation) {
+            let point = result
+                .points
+                .iter()
+                .find(|p| p.predicted_share_pct() == Some(worst));
             failures.push(format!(
-                "Slow {}: {} below {}% of the speed simulated for {}, down to {share:.0}% at {}",
-                wording::title(points[0].0),
-                wording::count(points.len(), "point"),
+                "Slow {}: {} below {}% of the speed simulated for {}, down to {worst:.0}%{}",
+                wording::title(result),
+                wording::count(
+                    shortfalls.len(),
+                    if point.is_some() { "point" } else { "pair" }
+                ),
                 expected.min_share_pct,
                 expected.cluster,
-                size::format(bytes)
+                point.map_or(String::new(), |p| format!(" at {}", size::format(p.bytes)))
             ));
         }
     }

@@ -48,11 +48,12 @@ pub fn conditions(result: &Measurement) -> Vec<String> {
     phrases
 }
 
-/// A result's name and conditions: `all-reduce, 16 ranks on 2 nodes, sum, float`.
+/// A result's name and conditions: `all-reduce [16 ranks on 2 nodes, sum, float]`.
 pub fn title(result: &Measurement) -> String {
-    let mut phrases = conditions(result);
-    phrases.insert(0, result.name.clone());
-    phrases.join(", ")
+    match conditions(result).join(", ") {
+        conditions if conditions.is_empty() => result.name.clone(),
+        conditions => format!("{} [{conditions}]", result.name),
+    }
 }
 
 /// When a run started, as `2027-01-02 19:30 UTC`.
@@ -92,7 +93,7 @@ pub fn time(us: f64) -> String {
 pub fn change(ratio: f64) -> String {
     match 100.0 * (ratio - 1.0) {
         pct if pct.abs() < 1e-7 => "0%".to_owned(),
-        pct if pct.abs() < 0.05 => format!("{pct:+.1e}%"),
+        pct if pct.abs() < 0.05 => format!("{pct:+.*}%", -pct.abs().log10().floor() as usize),
         pct => format!("{pct:+.1}%"),
     }
 }

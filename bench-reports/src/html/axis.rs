@@ -61,7 +61,7 @@ impl Axis {
             Scale::Log => {
                 let (low, high) = (min / 1.5, max * 1.5);
                 let decades = (high / low).log10();
-                let digits: &[f64] = if decades < 2.2 {
+                let digits: &[f64] = if decades < 3.0 {
                     &[1.0, 2.0, 5.0]
                 } else {
                     &[1.0]

@@ -18,6 +18,9 @@ const MAX_SERIES: usize = 120;
 /// How many of those may be heat maps, each of which can take a megabyte.
 const MAX_HEAT_MAPS: usize = 2;
 
+/// How many runs before the newest get a curve. The trend has them all.
+const MAX_EARLIER_RUNS: usize = 3;
+
 /// The most rows of a table of points, and of pairs or counters.
 const MAX_POINTS: usize = 200;
 const MAX_PAIRS: usize = 64;
@@ -41,7 +44,7 @@ pub fn sections(series: &[Series], has_many_runs: bool) -> Vec<Section> {
         let most = if result.kind() == Kind::Pairs { MAX_HEAT_MAPS } else { fair_share };
         let omitted = family.len().saturating_sub(most);
         if omitted > 0 {
-            family.sort_by_key(|series| !(series.latest().result.failed() || series.latest().is_slow()));
+            family.sort_by_key(|series| !series.latest().failed());
             family.truncate(most);
         }
         Section {
@@ -60,7 +63,7 @@ pub fn sections(series: &[Series], has_many_runs: bool) -> Vec<Section> {
 fn section(family: &[&Series], has_many_runs: bool) -> Markup {
     let mut entries: Vec<Entry> = family.iter().map(|series| series.latest()).collect();
     // Earlier runs of a sweep are drawn too, as long as there are colours left.
-    for age in 1..PALETTE.len() {
+    for age in 1..=MAX_EARLIER_RUNS {
         let older = family
             .iter()
             .filter_map(|series| series.history.iter().rev().nth(age));
@@ -138,7 +141,7 @@ fn details(entry @ Entry { run, result }: Entry, name: &str, is_alone: bool) -> 
         }
         @if !result.points.is_empty() {
             @let table = parts::table(&grids::points(run, result).truncated(MAX_POINTS));
-            (parts::folded(&format!("Table: {name}"), is_alone || result.failed(), table))
+            (parts::folded(&format!("{prefix}Table of figures"), is_alone || entry.failed(), table))
         }
         @if !result.counters.is_empty() {
             @let table = parts::table(&grids::counters(result).truncated(MAX_PAIRS));

@@ -120,12 +120,6 @@ pub fn overview(series: &[Series], has_many_runs: bool) -> Markup {
     let is_rate = |entry: &Entry| entry.result.kind() != Kind::Latency;
     let grid = Grid::of(&entries)
         .text("Benchmark", |entry| Some(entry.result.name.clone()))
-        .text("With", |entry| {
-            Some(wording::conditions(entry.result).join(", "))
-        })
-        .text("From", |entry| {
-            has_many_runs.then(|| format!("{}, {}", entry.run.label, wording::origin(entry.run)))
-        })
         .number("Best\n(GB/s)", |entry| {
             verdict::best_rate(entry.result)
                 .filter(|_| is_rate(entry))
@@ -159,7 +153,13 @@ pub fn overview(series: &[Series], has_many_runs: bool) -> Markup {
                 false => entry.result.points.first()?.bottleneck.clone(),
             }
         })
-        .flag(|entry| entry.result.failed() || entry.is_slow())
+        .text("With", |entry| {
+            Some(wording::conditions(entry.result).join(", "))
+        })
+        .text("From", |entry| {
+            has_many_runs.then(|| format!("{}, {}", entry.run.label, wording::origin(entry.run)))
+        })
+        .flag(|entry| entry.failed())
         .build();
     parts::table(&grid.truncated(MAX_ROWS))
 }

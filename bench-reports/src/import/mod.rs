@@ -55,7 +55,8 @@ pub fn read_all(paths: &[PathBuf]) -> Result<Vec<Run>> {
 /// Reads a file's text. `label` names the run, and may settle which benchmark a bare table is of.
 pub fn parse(text: &str, label: &str) -> Result<Run> {
     ensure!(!text.trim().is_empty(), "the file is empty");
-    let mut runs = if text.trim_start().starts_with('{') {
+    let is_json = text.trim_start().starts_with('{') || text.contains("\"simulated\":");
+    let mut runs = if is_json {
         parse_json(text, label)?
     } else {
         parse_log(text, label)?

@@ -136,9 +136,12 @@ impl Measurement {
         counts.fold(0, u64::saturating_add)
     }
 
-    /// Whether it has an error, a wrong element or a suspect.
+    /// Whether it has an error, a wrong element, a suspect or a failed pair.
     pub fn failed(&self) -> bool {
-        self.error.is_some() || self.wrong() > 0 || !self.suspects.is_empty()
+        self.error.is_some()
+            || self.wrong() > 0
+            || !self.suspects.is_empty()
+            || self.pairs.iter().any(|pair| pair.gb_per_s.is_none())
     }
 
     /// Holds a file to what the code that shows it relies on.

@@ -180,12 +180,12 @@ impl Run {
         shares.is_some_and(|(share, expected)| share < expected.min_share_pct)
     }
 
-    /// The points that do.
-    pub fn slow_points(&self) -> impl Iterator<Item = (&Measurement, &Point)> {
-        self.results
-            .iter()
-            .flat_map(|result| result.points.iter().map(move |point| (result, point)))
-            .filter(|(_, point)| self.is_slow(point))
+    /// The shares, in percent, of the points and pairs of `result` that are below the expected one.
+    pub fn shortfalls(&self, result: &Measurement) -> Vec<f64> {
+        let least = self.expectation.as_ref().map_or(0.0, |e| e.min_share_pct);
+        let points = result.points.iter().filter_map(Point::predicted_share_pct);
+        let pairs = result.pairs.iter().filter_map(Pair::predicted_share_pct);
+        points.chain(pairs).filter(|&share| share < least).collect()
     }
 
     /// Whether the run earns exit status 1.
@@ -198,7 +198,10 @@ impl Run {
                 .iter()
                 .any(|check| check.status == CheckStatus::Fail)
             || self.results.iter().any(Measurement::failed)
-            || self.slow_points().next().is_some()
+            || self
+                .results
+                .iter()
+                .any(|result| !self.shortfalls(result).is_empty())
     }
 }
 

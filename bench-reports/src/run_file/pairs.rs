@@ -83,6 +83,13 @@ pub struct Pair {
     pub error: Option<String>,
 }
 
+impl Pair {
+    /// The measured bandwidth as a percentage of the predicted one.
+    pub fn predicted_share_pct(&self) -> Option<f64> {
+        Some(100.0 * self.gb_per_s? / self.predicted_gb_per_s?)
+    }
+}
+
 /// A part that is slow or dead.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Suspect {

@@ -240,5 +240,5 @@ pub fn trend(series: &Series, trends: &[Trend]) -> Grid {
                 Some(wording::change(values[*index]? / first?))
             });
     }
-    grid.flag(|(_, entry)| entry.result.failed()).build()
+    grid.flag(|(_, entry)| entry.failed()).build()
 }

@@ -139,8 +139,8 @@ fn what_one_side_lacks_is_listed() {
     let (mut base, new) = (simulated(&[1.0]), simulated(&[1.0, 2.0]));
     base.results.push(samples::pairs(5));
     let comparison = compare(&base, &new);
-    assert_eq!(comparison.only_base, ["pairs, 40 ranks"]);
-    assert_eq!(comparison.only_new, ["write-bw, 2 ranks: 2 KiB"]);
+    assert_eq!(comparison.only_base, ["pairs [40 ranks]"]);
+    assert_eq!(comparison.only_new, ["write-bw [2 ranks]: 2 KiB"]);
 }
 
 #[test]
@@ -150,7 +150,7 @@ fn falling_back_to_a_slower_lane_is_a_regression() {
     new.results[0].lane = Some("tcp".to_owned());
     let comparison = compare(&base, &new);
     assert!(comparison.failed());
-    assert!(text::terminal(&comparison).contains("tcp lane (base: gdr lane)"));
+    assert!(text::terminal(&comparison).contains("tcp lane] (base: gdr lane)"));
 }
 
 #[test]
@@ -183,7 +183,7 @@ fn names_stay_text_in_markdown() {
     }
     let markdown = text::markdown(&compare(&base, &new));
     assert!(
-        markdown.contains(r"| a\|b &lt;img&gt; \[x\](y) @&#8203;all, 2 ranks | 1 KiB |"),
+        markdown.contains(r"| a\|b &lt;img&gt; \[x\](y) @&#8203;all \[2 ranks\] | 1 KiB |"),
         "{markdown}"
     );
 }

@@ -130,3 +130,22 @@ proptest! {
         prop_assert!(read.abs_diff(bytes) <= bytes / 150);
     }
 }
+
+#[rstest]
+#[case(None, 49.0, "1 pair failed")]
+#[case(Some(24.0), 49.0, "1 pair below 80%")]
+fn a_bad_pair_fails_the_run_even_without_a_suspect(
+    #[case] rate: Option<f64>,
+    #[case] predicted: f64,
+    #[case] failure: &str,
+) {
+    let mut run = Run {
+        expectation: Run::from_json(FORMAT_1).unwrap().expectation,
+        results: vec![samples::pairs(5)],
+        ..Run::default()
+    };
+    assert!(!run.failed());
+    run.results[0].pairs[0].gb_per_s = rate;
+    run.results[0].pairs[0].predicted_gb_per_s = Some(predicted);
+    assert!(run.failed() && verdict::failures(&run)[0].contains(failure));
+}
