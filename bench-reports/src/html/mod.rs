@@ -23,7 +23,7 @@ use crate::series::Series;
 use crate::table::grids;
 use crate::wording;
 
-/// The most findings, topologies and lists of checks that a page shows: those of the newest runs.
+/// The most findings, topologies and lists of checks that a page shows.
 const MAX_OF_A_KIND: usize = 16;
 
 /// The report of `runs`, which are oldest first.
@@ -49,6 +49,8 @@ pub fn page(runs: &[Run]) -> String {
             topologies.push((run, topology));
         }
     }
+    let mut checked: Vec<&Run> = newest().filter(|run| !run.checks.is_empty()).collect();
+    checked.sort_by_key(|run| !run.failed());
     let mut sections = vec![
         section("Overview", summary::overview(&series, has_many_runs)),
         section(
@@ -60,8 +62,11 @@ pub fn page(runs: &[Run]) -> String {
         section(
             "Checks",
             html! {
-                @for run in newest().filter(|run| !run.checks.is_empty()).take(MAX_OF_A_KIND) {
+                @for run in checked.iter().take(MAX_OF_A_KIND) {
                     (whose(run)) (parts::table(&grids::checks(&run.checks)))
+                }
+                @if checked.len() > MAX_OF_A_KIND {
+                    p.note { "The checks of " (checked.len() - MAX_OF_A_KIND) " more runs are in their run files. The verdict lists every failure." }
                 }
             },
         ),

@@ -1,8 +1,16 @@
 //! A log's lines as cells, and its figures with the precision that they were printed with.
 
-/// The text without colour codes, and with `\n` for every kind of line end.
+/// The text without colour codes and Open MPI's tags, and with `\n` for every kind of line end.
 pub fn plain_text(text: &str) -> String {
     let text = anstream::adapter::strip_str(text).to_string();
+    // A tag such as `[1,0]<stdout>:` precedes each write, and a row takes several.
+    let pieces = text.split_inclusive("]<stdout>:").map(|piece| {
+        let tagged = piece
+            .strip_suffix("]<stdout>:")
+            .and_then(|rest| rest.rsplit_once('['));
+        tagged.map_or(piece, |(before, _)| before)
+    });
+    let text: String = pieces.collect();
     text.replace("\r\n", "\n")
         .replace('\r', "\n")
         .replace('\u{2212}', "-")
@@ -13,10 +21,11 @@ pub fn numbered_lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
     (1..).zip(text.lines())
 }
 
-/// Splits at blanks, and at the separators of a spreadsheet or a Markdown table.
+/// Splits at blanks, and at the separators of a spreadsheet or a Markdown table. A lone `#` is no
+/// cell, since people add and remove those.
 pub fn split(line: &str) -> Vec<&str> {
     line.split(|c: char| c.is_whitespace() || matches!(c, ',' | ';' | '|' | '"'))
-        .filter(|cell| !cell.is_empty())
+        .filter(|cell| !matches!(*cell, "" | "#"))
         .collect()
 }
 

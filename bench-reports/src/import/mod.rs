@@ -148,8 +148,6 @@ impl Importer {
         for result in &mut self.run.results {
             result.notes.dedup();
             result.points.sort_by_key(|point| point.bytes);
-            // A server and its client print the same row.
-            result.points.dedup();
             let sizes = result.points.chunk_by(|a, b| a.bytes == b.bytes);
             result.points = sizes.map(merge_repeats).collect();
         }

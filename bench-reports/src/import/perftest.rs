@@ -1,6 +1,7 @@
 //! The output of perftest: `ib_write_bw`, `ib_send_lat` and their kin.
 
 use std::collections::BTreeMap;
+use std::net::Ipv6Addr;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
@@ -47,6 +48,9 @@ pub fn parse(text: &str, label: &str) -> Result<Run> {
                 .with_context(|| format!("line {number}"))?;
         } else {
             banner.read(line);
+            if let Some(table) = table.as_mut().filter(|_| line.contains("-----")) {
+                table.is_closed = !table.result.points.is_empty();
+            }
         }
     }
     if let Some(table) = table {
@@ -143,7 +147,7 @@ impl Banner {
             self.peer = cells::after(&cells::split(line), "LID").map(|lid| format!("LID {lid}"));
         } else if let (Some((_, gid)), Some(peer)) = (line.split_once("GID: "), &mut self.peer) {
             // On RoCE every LID is 0. The last GID above a table is the peer's.
-            *peer = format!("GID {}", gid.trim());
+            *peer = gid_name(gid.trim());
         }
         for (pairs, into) in [
             (&SETTINGS[..], &mut self.settings),
@@ -201,6 +205,15 @@ impl Banner {
     }
 }
 
+/// perftest prints a GID as 16 decimal bytes. On RoCE that is an IP address.
+fn gid_name(gid: &str) -> String {
+    let bytes: Vec<u8> = gid.split(':').map_while(|byte| byte.parse().ok()).collect();
+    match <[u8; 16]>::try_from(bytes) {
+        Ok(bytes) => Ipv6Addr::from(bytes).to_canonical().to_string(),
+        Err(_) => format!("GID {gid}"),
+    }
+}
+
 fn verb(lower: &str) -> Option<&'static str> {
     let words: Vec<&str> = lower.split(|c: char| !c.is_alphanumeric()).collect();
     let verbs = ["write", "send", "read", "atomic"];
@@ -211,7 +224,7 @@ fn verb(lower: &str) -> Option<&'static str> {
 fn value_of<'a>(line: &'a str, lower: &str, key: &str) -> Option<&'a str> {
     let rest = &line[lower.find(key)? + key.len()..];
     let value = *cells::split(rest.trim_start().strip_prefix(':')?).first()?;
-    value.split('[').next()
+    Some(value.trim_end_matches("[B]"))
 }
 
 /// A table that is being read.
@@ -227,6 +240,8 @@ struct Table {
     heading_line: usize,
     /// The number of a line that holds only the start of a row.
     cut_at: Option<usize>,
+    /// Whether the rule below the rows has come. After it, numbers may be another program's.
+    is_closed: bool,
 }
 
 impl Table {
@@ -263,6 +278,9 @@ impl Table {
     /// Whether the line starts with a size and a count, and so is meant as a row. A row of
     /// nccl-tests starts likewise, and goes on with a word.
     fn has_row(&self, row: &[&str]) -> bool {
+        if self.is_closed && row.len() != self.prefix + 2 + self.columns.len() {
+            return false;
+        }
         let mut numbers = row.iter().skip(self.prefix).map(|cell| cell.parse::<f64>());
         numbers.by_ref().take(2).flatten().count() == 2 && numbers.next().is_none_or(|n| n.is_ok())
     }
@@ -332,6 +350,8 @@ impl Table {
         if self.result.points.is_empty() && self.result.error.is_none() {
             return;
         }
+        // A server and its client that share a terminal print the same row.
+        self.result.points.dedup();
         for assumption in self.assumptions {
             importer.assume(assumption);
         }

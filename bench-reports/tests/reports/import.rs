@@ -262,7 +262,7 @@ fn repeats_become_samples_but_other_hosts_stay_apart() {
 
 #[test]
 fn one_log_may_hold_both_programs() {
-    let runs = import::parse(&[WRITE_BW, ALL_REDUCE, WRITE_BW].concat(), "job.out")
+    let runs = import::parse(&[WRITE_BW, ALL_REDUCE].concat(), "job.out")
         .unwrap()
         .split();
     let found: Vec<_> = runs
@@ -312,4 +312,49 @@ proptest! {
             prop_assert!(html::page(&runs).ends_with("</html>"));
         }
     }
+}
+
+#[test]
+fn mpirun_may_tag_each_piece_of_a_row() {
+    let log = ALL_REDUCE
+        .replace("-1 ", "-1[1,0]<stdout>: ")
+        .replace("80.53      0", "80.53 0[1,0]<stdout>:");
+    assert_eq!(results(&log), results(ALL_REDUCE));
+}
+
+#[test]
+fn another_programs_numbers_after_a_table_are_no_rows() {
+    assert_eq!(
+        results(&format!("{WRITE_BW}# OSU MPI Bandwidth\n1 2.50\n2 5.10\n")),
+        results(WRITE_BW)
+    );
+}
+
+#[rstest]
+#[case("$ mpirun ./build/alltoall_perf -b 8", "log.txt", "all-to-all")]
+#[case("", "AllGather-16.log", "all-gather")]
+#[case::a_command_that_does_not_fit("$ all_reduce_perf", "alltoall.txt", "all-to-all")]
+#[case(
+    "# Collective test starting: all_gather_perf",
+    "alltoall.txt",
+    "all-gather"
+)]
+fn a_command_or_the_files_name_settles_a_tie(
+    #[case] above: &str,
+    #[case] label: &str,
+    #[case] name: &str,
+) {
+    let row = "32000000 2000000 float none -1 320.0 100.00 75.00 N/A 320.0 100.00 75.00 N/A";
+    let run = import::parse(&format!("{above}\n{NEW}\n{row}"), label).unwrap();
+    assert_eq!(run.results[0].name, name);
+}
+
+#[test]
+fn a_row_that_both_sides_print_counts_once_but_an_equal_run_is_a_sample() {
+    let last_row = WRITE_BW.lines().nth(16).unwrap();
+    assert_eq!(results(&format!("{WRITE_BW}{last_row}")), results(WRITE_BW));
+    assert_eq!(
+        results(&WRITE_BW.repeat(5))[0].points[2].samples_us.len(),
+        5
+    );
 }

@@ -37,6 +37,13 @@ pub fn program(word: &str) -> Option<&'static str> {
         .map(|program| program.1)
 }
 
+/// The collective that the lines around a table name.
+#[derive(Clone, Copy, Default)]
+pub struct Named {
+    pub by_itself: Option<&'static str>,
+    pub by_command: Option<&'static str>,
+}
+
 /// Where the ranks ran, as far as the log says.
 #[derive(Default)]
 pub struct Placement {
@@ -92,6 +99,7 @@ impl Placement {
         if ranks > 0 && self.ranks.len() == ranks as usize {
             return Some((self.host_set().len() as u32, false));
         }
+        self.size().filter(|&size| size == ranks)?;
         let per_node = self.ranks.get(&ranks.checked_sub(1)?)?.1.checked_add(1)?;
         let is_regular = self
             .ranks
@@ -113,7 +121,7 @@ pub struct Identity {
 pub fn test(
     rows: &[&Row],
     layout: &Layout,
-    program: Option<&'static str>,
+    named: Named,
     placement: &Placement,
     label: &str,
 ) -> Identity {
@@ -128,12 +136,12 @@ pub fn test(
     let mut assumptions = Vec::new();
 
     let possible = candidates(largest, layout, shares.is_some(), placement.size());
-    let name = match (program, possible) {
-        // A script may list commands far from their output, so the figures have the last word.
-        (Some(name), _) if possible.contains(&name) || placement.size() == Some(1) => {
-            name.to_owned()
-        }
-        (Some(name @ "hypercube"), _) | (_, &[name]) => name.to_owned(),
+    // A script may list its commands far from their output, so one counts only if it fits.
+    let fits = |name: &&str| {
+        possible.contains(name) || *name == "hypercube" || placement.size() == Some(1)
+    };
+    let name = match (named.by_itself.or(named.by_command.filter(fits)), possible) {
+        (Some(name), _) | (None, &[name]) => name.to_owned(),
         _ => match named_in(label).filter(|name| possible.contains(name)) {
             Some(name) => {
                 assumptions.push(format!("{name}, because the file's name says so"));

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-use self::identify::Placement;
+use self::identify::{Named, Placement};
 use self::row::{Layout, Row};
 use super::Importer;
 use super::cells;
@@ -41,7 +41,7 @@ pub fn parse_json(text: &str, label: &str) -> Result<Run> {
     };
     let file: File = serde_json::from_str(text)?;
     let mut reader = Reader::new(label);
-    reader.test.program = file.args.first().and_then(|path| identify::program(path));
+    reader.test.named.by_itself = file.args.first().and_then(|path| identify::program(path));
     for device in file.config["devices"].as_array().into_iter().flatten() {
         let [rank, host, gpu] = ["rank", "hostname", "device"].map(|key| cell(&device[key]));
         reader.test.placement.add(&rank, &host, &gpu);
@@ -75,7 +75,7 @@ struct Reader<'a> {
 /// What one start of one program printed.
 #[derive(Default)]
 struct Test {
-    program: Option<&'static str>,
+    named: Named,
     placement: Placement,
     iterations: Option<u64>,
     layout: Layout,
@@ -140,7 +140,7 @@ impl<'a> Reader<'a> {
     fn read_remark(&mut self, row: &[&str], line: &str) {
         let program = row.iter().find_map(|cell| identify::program(cell));
         if cells::position(row, "concluded:").is_some() {
-            self.test.program = program.or(self.test.program);
+            self.test.named.by_itself = program.or(self.test.named.by_itself);
             return self.end_test();
         }
         let layout = Layout::from_heading(row);
@@ -153,7 +153,10 @@ impl<'a> Reader<'a> {
             self.end_test();
         }
         let (test, run) = (&mut self.test, &mut self.importer.run);
-        test.program = program.or(test.program);
+        match cells::position(row, "starting:") {
+            Some(_) => test.named.by_itself = program,
+            None => test.named.by_command = program.or(test.named.by_command),
+        }
         if let Some(layout) = layout {
             test.layout = layout;
         } else if is_options {
@@ -205,18 +208,18 @@ impl<'a> Reader<'a> {
         let rows: Vec<&Row> = test.rows.iter().filter(|row| row.bytes > 0).collect();
         if rows.is_empty() {
             if error.is_some() {
-                let result = Measurement::new(test.program.unwrap_or("nccl-tests"), 0);
+                let result = Measurement::new(
+                    test.named
+                        .by_itself
+                        .or(test.named.by_command)
+                        .unwrap_or("nccl-tests"),
+                    0,
+                );
                 self.importer.add(Measurement { error, ..result });
             }
             return;
         }
-        let found = identify::test(
-            &rows,
-            &test.layout,
-            test.program,
-            &test.placement,
-            self.label,
-        );
+        let found = identify::test(&rows, &test.layout, test.named, &test.placement, self.label);
         for assumption in found.assumptions {
             self.importer.assume(assumption);
         }

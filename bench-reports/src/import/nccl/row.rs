@@ -39,10 +39,10 @@ impl Default for Layout {
 impl Layout {
     pub fn from_heading(row: &[&str]) -> Option<Self> {
         let find = |word| cells::position(row, word);
-        let (size, _, first) = (find("size")?, find("count")?, find("algbw")?);
+        let (prefix, _, first) = (find("size")?, find("count")?, find("algbw")?);
         let second = cells::position(&row[first + 1..], "algbw");
         Some(Self {
-            prefix: row[..size].iter().filter(|&&cell| cell != "#").count(),
+            prefix,
             has_op: find("redop").is_some(),
             has_root: find("root").is_some(),
             half_width: second.map_or(4, |gap| (gap + 1).max(4)),
