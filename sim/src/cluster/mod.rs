@@ -187,6 +187,13 @@ impl Cluster {
         self.with_layout(None, gpus)
     }
 
+    /// Gives the cluster another name.
+    #[must_use]
+    pub fn named(mut self, name: impl Into<String>) -> Self {
+        self.hardware_mut().name = name.into();
+        self
+    }
+
     /// Changes the GPUs.
     #[must_use]
     pub fn with_gpu(mut self, edit: impl FnOnce(&mut GpuModel)) -> Self {

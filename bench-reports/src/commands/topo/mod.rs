@@ -5,8 +5,11 @@ mod text;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use gdrkit::prelude::*;
 use gdrkit::topology::{Device, PathType, Topology, TopologyError, VertexKind};
+use gdrkit::viability::{Settings, Viability};
+use gdrkit_hw::Hardware;
 use gdrkit_sim::cluster::{Cluster, ClusterError};
 use serde::Serialize;
 
@@ -57,6 +60,16 @@ struct Json<'a> {
 
 /// Reads the machine, prints it and writes the file that was asked for.
 pub fn run(args: Args) -> Result<Status> {
+    let outputs: Vec<&Path> = args
+        .json
+        .iter()
+        .chain(&args.toml)
+        .map(|path| &**path)
+        .collect();
+    output::check_all(
+        &outputs,
+        args.file.as_ref().or(args.sim.as_ref()).cloned().as_slice(),
+    )?;
     let mut machine = match (&args.file, &args.sim) {
         (Some(file), _) => Machine::read(file)?,
         (None, Some(cluster)) => Machine::simulated(Cluster::load(cluster)?),
@@ -66,7 +79,7 @@ pub fn run(args: Args) -> Result<Status> {
         let chosen = machine.topology.match_named_nics(&args.nic)?;
         machine.matched = chosen.into_iter().map(Some).collect();
     }
-    output::print_beside(args.json.as_deref().or(args.toml.as_deref()), &machine);
+    output::print_beside(outputs.first().copied(), &machine);
     if let Some(path) = &args.json {
         output::write_json(path, &machine.json())?;
     }
@@ -146,7 +159,27 @@ impl Machine {
     }
 
     fn live() -> Result<Self> {
-        anyhow::bail!("name a file, or use --sim")
+        let hardware = Hardware::new();
+        let topology = hardware.host().topology()?;
+        ensure!(
+            topology.devices().next().is_some(),
+            "this machine has no GPU and no RDMA NIC: name a saved topology file, or use --sim h100-ndr"
+        );
+        let viability = Viability::check(&hardware, &Settings::default())?;
+        let mut machine = Self::new("This machine".to_owned(), topology.clone());
+        let idle = (0..topology.nics().len()).filter(|&nic| viability.port(nic).is_err());
+        let idle: Vec<&str> = idle.map(|nic| &*topology.nics()[nic].name).collect();
+        if idle.len() < topology.nics().len() {
+            let gpus = 0..topology.gpus().len();
+            machine.matched = gpus.map(|gpu| viability.nic_for(Some(gpu)).ok()).collect();
+        }
+        if !idle.is_empty() {
+            let names = idle.join(", ");
+            machine.notes.push(format!(
+                "{names} cannot be used now: `gdrkit doctor` says why"
+            ));
+        }
+        Ok(machine)
     }
 
     fn json(&self) -> Json<'_> {

@@ -2,10 +2,11 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use comfy_table::{Table, presets};
 use gdrkit::topology::{Device, PathType, VertexId, VertexKind};
 
 use super::Machine;
+use crate::table::Grid;
+use crate::wording::count;
 
 const LEGEND: &str = "\
 NV#  that many NVLinks       PIX   one PCIe switch    PXB  several switches
@@ -46,43 +47,41 @@ impl Machine {
     }
 
     fn choices(&self) -> String {
-        let rows = self.matched.iter().enumerate().map(|(gpu, &nic)| {
-            let mut row = vec![self.name(Device::Gpu(gpu))];
-            let Some(nic) = nic else {
-                return [row, vec!["none".to_owned()]].concat();
-            };
-            let path = self.topology.gpu_nic_path(gpu, nic);
-            let others = (0..self.topology.nics().len())
-                .filter(|&other| other != nic && self.topology.gpu_nic_path(gpu, other) == path)
+        let topology = &self.topology;
+        let matched: Vec<_> = self.matched.iter().copied().enumerate().collect();
+        let as_near = |&(gpu, nic): &(usize, Option<usize>)| {
+            let path = topology.gpu_nic_path(gpu, nic?);
+            let others = (0..topology.nics().len())
+                .filter(|&other| Some(other) != nic && topology.gpu_nic_path(gpu, other) == path)
                 .map(|other| self.name(Device::Nic(other)));
-            row.extend([self.name(Device::Nic(nic)), path.to_string()]);
-            row.push(others.collect::<Vec<_>>().join(" "));
-            row
-        });
-        table(
-            ["GPU", "NIC", "path", "as near"].map(str::to_owned).into(),
-            rows,
-        )
+            others.reduce(|names, name| names + " " + &name)
+        };
+        Grid::of(&matched)
+            .text("GPU", |&(gpu, _)| Some(self.name(Device::Gpu(gpu))))
+            .text("NIC", |(_, nic)| {
+                Some(nic.map_or("none".to_owned(), |nic| self.name(Device::Nic(nic))))
+            })
+            .text("Path", |&(gpu, nic)| {
+                Some(topology.gpu_nic_path(gpu, nic?).to_string())
+            })
+            .text("As near", as_near)
+            .build()
+            .to_text()
     }
 
     fn matrix(&self) -> String {
         let topology = &self.topology;
-        let cell = |from, to| match (topology.path(from, to), from, to) {
-            (PathType::Loc, ..) => "X".to_owned(),
-            (PathType::Nvl, Device::Gpu(a), Device::Gpu(b)) => {
-                format!("NV{}", topology.nvlinks(a, b))
-            }
-            (path, ..) => path.to_string(),
+        let cell = |from, gpu| match (topology.path(from, Device::Gpu(gpu)), from) {
+            (PathType::Loc, _) => "X".to_owned(),
+            (PathType::Nvl, Device::Gpu(peer)) => format!("NV{}", topology.nvlinks(peer, gpu)),
+            (path, _) => path.to_string(),
         };
-        let gpus = || (0..topology.gpus().len()).map(Device::Gpu);
-        let header = [String::new()]
-            .into_iter()
-            .chain(gpus().map(|gpu| self.name(gpu)));
-        let rows = topology.devices().map(|from| {
-            let cells = gpus().map(|to| cell(from, to));
-            [self.name(from)].into_iter().chain(cells).collect()
-        });
-        table(header.collect(), rows)
+        let devices: Vec<Device> = topology.devices().collect();
+        let mut grid = Grid::of(&devices).text("", |&device| Some(self.name(device)));
+        for gpu in 0..topology.gpus().len() {
+            grid = grid.text(&self.name(Device::Gpu(gpu)), |&from| Some(cell(from, gpu)));
+        }
+        grid.build().to_text()
     }
 
     fn write_tree(
@@ -128,23 +127,7 @@ impl Machine {
     }
 }
 
-fn table(header: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> String {
-    let mut table = Table::new();
-    table
-        .load_preset(presets::NOTHING)
-        .set_header(header)
-        .add_rows(rows);
-    table
-        .column_iter_mut()
-        .for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt()
-}
-
 /// A file's names may hold terminal codes.
 fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
-}
-
-fn count(number: usize, thing: &str) -> String {
-    format!("{number} {thing}{}", if number == 1 { "" } else { "s" })
 }
