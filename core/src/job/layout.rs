@@ -38,6 +38,14 @@ impl Grid {
             false => node * self.per_node + local_rank,
         }
     }
+
+    /// The node and local rank of a rank.
+    pub fn locate(self, rank: usize) -> (usize, usize) {
+        match self.in_turns {
+            true => (rank % self.nodes, rank / self.nodes),
+            false => (rank / self.per_node, rank % self.per_node),
+        }
+    }
 }
 
 impl Layout {

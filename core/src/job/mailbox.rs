@@ -1,5 +1,4 @@
 //! Letters between ranks that have no connection of their own yet, or no more.
-#![allow(dead_code)]
 
 use std::time::Duration;
 
@@ -19,6 +18,8 @@ pub(crate) struct Mailbox<H: Host> {
 pub(crate) struct Delivery<T> {
     pub letters: Vec<T>,
     pub failure: Option<Failure>,
+    /// Whether anything came, if only to be passed on.
+    pub had_traffic: bool,
     /// When to look again at the latest.
     pub next_look: Time,
 }
@@ -49,14 +50,25 @@ impl<H: Host> Mailbox<H> {
             .roll_call(key ^ self.number, false, grace);
     }
 
+    /// Says that this rank has finished, if all have whose letters pass through it.
+    pub fn retire(&self) -> bool {
+        let mut overlay = self.job.overlay();
+        let may = overlay.is_retired_below(self.number);
+        if may {
+            overlay.retire(self.number);
+        }
+        may
+    }
+
     pub fn look<T: DeserializeOwned>(&self) -> Delivery<T> {
         let mut overlay = self.job.overlay();
-        let next_look = overlay.progress();
+        let (had_traffic, next_look) = overlay.progress();
         let letters = overlay.take_mail(self.number);
         let decode = |letter: &Vec<u8>| postcard::from_bytes(letter).ok();
         Delivery {
             letters: letters.iter().filter_map(decode).collect(),
             failure: overlay.failure().cloned(),
+            had_traffic,
             next_look,
         }
     }

@@ -38,7 +38,8 @@ use serde::de::DeserializeOwned;
 
 pub use error::{Failure, JobError};
 pub use launcher::Launcher;
-pub(crate) use layout::{Layout, Place};
+pub(crate) use layout::{Grid, Layout, Place};
+pub(crate) use mailbox::Mailbox;
 pub use settings::{MAX_RANKS, Rendezvous, Settings};
 pub use survey::Survey;
 
@@ -214,7 +215,6 @@ impl<H: Host> Job<H> {
         self.timeout
     }
 
-    #[allow(dead_code)]
     pub(crate) fn layout(&self) -> (Layout, Place) {
         (self.member.layout, self.member.place)
     }
@@ -316,7 +316,7 @@ impl<H: Host> Job<H> {
                 overlay.roll_call(0, true, grace(self.timeout));
                 roll_call = Time::NEVER;
             }
-            let due = overlay.progress();
+            let (_, due) = overlay.progress();
             if let Some(value) = poll(&mut overlay) {
                 return Ok(value);
             }

@@ -42,6 +42,10 @@ enum Message {
         key: u64,
         news: News,
     },
+    /// No rank of the subtree uses the mailbox any more.
+    Retired {
+        mailbox: u64,
+    },
     /// Answers a roll call.
     Present,
     /// The link is about to close, in good order.
@@ -75,6 +79,8 @@ struct Neighbour<H: Host> {
     /// Its half of the current round.
     part: Option<(Option<Call>, Vec<u8>)>,
     answer_due: Time,
+    /// The open mailboxes that its subtree has finished with.
+    retired: Vec<u64>,
 }
 
 pub(super) struct Overlay<H: Host> {
@@ -110,6 +116,7 @@ impl<H: Host> Overlay<H> {
             link: Some(link),
             part: None,
             answer_due: Time::NEVER,
+            retired: Vec::new(),
         };
         let neighbours = below.zip(children).chain(above.zip(parent));
         Self {
@@ -126,8 +133,8 @@ impl<H: Host> Overlay<H> {
         }
     }
 
-    /// Handles what has come, and says when to call again at the latest.
-    pub fn progress(&mut self) -> Time {
+    /// Handles what has come. It says whether anything had, and when to call again at the latest.
+    pub fn progress(&mut self) -> (bool, Time) {
         let mut heard = false;
         for from in 0..self.neighbours.len() {
             while let Some(link) = &mut self.neighbours[from].link {
@@ -156,9 +163,9 @@ impl<H: Host> Overlay<H> {
                 if self.host.now() >= due {
                     self.fail(Failure::Stalled { rank });
                 }
-                due
+                (heard, due)
             }
-            _ => Time::NEVER,
+            _ => (heard, Time::NEVER),
         }
     }
 
@@ -167,6 +174,7 @@ impl<H: Host> Overlay<H> {
             Message::Up(call) => self.neighbours[from].part = Some((Some(call), body)),
             Message::Down => self.neighbours[from].part = Some((None, body)),
             Message::Mail { to, mailbox } => self.mail(to, mailbox, body),
+            Message::Retired { mailbox } => self.neighbours[from].retired.push(mailbox),
             Message::Present => self.neighbours[from].answer_due = Time::NEVER,
             Message::Bye => self.neighbours[from].link = None,
             Message::Flood { key, news } => {
@@ -298,8 +306,23 @@ impl<H: Host> Overlay<H> {
         self.rounds_entered
     }
 
+    /// Whether the ranks below have finished with a mailbox.
+    pub fn is_retired_below(&self, mailbox: u64) -> bool {
+        let mut children = self.neighbours[..self.children].iter();
+        children.all(|child| child.link.is_none() || child.retired.contains(&mailbox))
+    }
+
+    pub fn retire(&mut self, mailbox: u64) {
+        if self.rank != 0 {
+            self.send(self.children, &Message::Retired { mailbox }, &[]);
+        }
+    }
+
     pub fn close_mailbox(&mut self, mailbox: u64) {
         self.mailboxes.remove(&mailbox);
+        for neighbour in &mut self.neighbours {
+            neighbour.retired.retain(|&it| it != mailbox);
+        }
     }
 
     pub fn take_mail(&mut self, mailbox: u64) -> Vec<Vec<u8>> {
@@ -336,7 +359,7 @@ impl<H: Host> Overlay<H> {
         self.flood(None, digest(&("left", rounds)), news, Vec::new());
         let deadline = self.host.now() + self.timeout;
         loop {
-            let due = self.progress();
+            let (_, due) = self.progress();
             let alone = self.neighbours[..self.children]
                 .iter()
                 .all(|it| it.link.is_none());

@@ -1,0 +1,330 @@
+//! The polled state machine that runs the operations of a communicator and its groups.
+//!
+//! The first failure stops everything: the channels are closed, and each operation ends as soon as
+//! no device can touch its buffers.
+
+mod driver;
+mod execution;
+mod local;
+mod peers;
+mod watch;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use slab::Slab;
+
+pub(super) use driver::Driver;
+pub(super) use execution::Order;
+pub(super) use peers::Members;
+
+use super::work::Ledger;
+use super::{Cause, Config};
+use crate::channel::{Endpoint, Event};
+use crate::job::{Job, Mailbox};
+use crate::memory::Buffer;
+use crate::sync::Receiver;
+use crate::{Backend, Host, Time};
+use execution::{Execution, Means, Token};
+use local::Processor;
+use peers::Peers;
+use watch::{Alarm, Watch};
+
+/// What communicators tell the engine. `id` names a group, and is the same on all its ranks.
+pub(super) enum Command<B: Backend> {
+    Open {
+        id: u64,
+        members: Members,
+        ledger: Arc<Ledger<B::Host>>,
+        flag: Option<Buffer<B>>,
+    },
+    Run {
+        id: u64,
+        order: Box<Order<B>>,
+    },
+    /// Its operations have all ended.
+    Close {
+        id: u64,
+        collectives: u64,
+    },
+    Fail(Cause),
+    Stop,
+}
+
+/// One communicator's queue.
+struct Group<B: Backend> {
+    id: u64,
+    members: Members,
+    running: Option<Execution<B>>,
+    queued: VecDeque<Box<Order<B>>>,
+    ended: u64,
+    /// How many collective calls have started.
+    collectives: u64,
+    /// The first collective call that some rank will never make, and that rank.
+    departure: Option<(u64, usize)>,
+    /// When the running operation last got anywhere, and what has been done about that since.
+    progressed: Time,
+    alarm: Alarm,
+    ledger: Arc<Ledger<B::Host>>,
+    flag: Option<Buffer<B>>,
+}
+
+impl<B: Backend> Group<B> {
+    fn pending(&self) -> impl Iterator<Item = &Order<B>> {
+        let running = self.running.iter().map(|execution| &*execution.order);
+        running.chain(self.queued.iter().map(|order| &**order))
+    }
+
+    /// Gives the oldest operation's buffers back, and releases its stream.
+    fn end(&mut self, host: &B::Host, order: Order<B>) {
+        order.release();
+        self.ended += 1;
+        if let Some(flag) = &self.flag {
+            // SAFETY: the group holds the word, which starts an allocation of pinned memory.
+            unsafe { host.store_flag(flag.span().ptr, self.ended) };
+        }
+        self.ledger.end_one();
+    }
+}
+
+enum Health {
+    Well,
+    /// A channel has broken. That may be the mere effect of a failure whose news is on its way.
+    Doubtful {
+        cause: Cause,
+        until: Time,
+    },
+    Failed(Cause),
+}
+
+pub(super) struct Engine<B: Backend> {
+    backend: B,
+    rank: usize,
+    timeout: Duration,
+    commands: Option<Receiver<B::Host, Command<B>>>,
+    groups: Slab<Group<B>>,
+    health: Health,
+    /// When to give up waiting for other ranks to stop, once this one has been told to.
+    stop_by: Option<Time>,
+    events: Vec<Event<B>>,
+    processor: Processor<B>,
+    peers: Peers<B>,
+    endpoint: Arc<Endpoint<B>>,
+    watch: Watch<B::Host>,
+}
+
+impl<B: Backend> Engine<B> {
+    /// The job's next call must follow, on every rank, before the engine turns.
+    pub fn new(backend: &B, job: &Job<B::Host>, config: &Config) -> Result<Self, Cause> {
+        let timeout = config.timeout.unwrap_or(job.timeout());
+        let channel = config
+            .channel
+            .clone()
+            .listen(job.address())
+            .token(job.secret());
+        let endpoint = Endpoint::new(backend, channel.timeout(timeout));
+        Ok(Self {
+            backend: backend.clone(),
+            rank: job.rank(),
+            timeout,
+            commands: None,
+            groups: Slab::new(),
+            health: Health::Well,
+            stop_by: None,
+            events: Vec::new(),
+            endpoint: Arc::new(endpoint.map_err(Cause::Endpoint)?),
+            processor: Processor::new(backend, config.channel.gpu)?,
+            peers: Peers::new(),
+            watch: Watch::new(Mailbox::open(job)),
+        })
+    }
+
+    /// Does all that can be done now, and says until when to idle. `None` once it has stopped.
+    fn turn(&mut self) -> Option<Time> {
+        self.take_commands();
+        let now = self.backend.host().now();
+        self.take_completions(now);
+        let deadline = loop {
+            for slot in 0..self.groups.capacity() {
+                if let Err(cause) = self.advance(slot, now) {
+                    self.fail(cause);
+                    self.drain(slot);
+                }
+            }
+            if let Some(deadline) = self.keep_watch(now) {
+                break deadline;
+            }
+        };
+        let Some(stop_by) = self.stop_by.filter(|_| !self.is_running()) else {
+            return Some(deadline);
+        };
+        let stays = matches!(self.health, Health::Well) && now < stop_by && !self.watch.may_leave();
+        stays.then_some(deadline.min(stop_by))
+    }
+
+    fn is_running(&self) -> bool {
+        self.groups
+            .iter()
+            .any(|(_, group)| group.pending().next().is_some())
+    }
+
+    fn take_commands(&mut self) {
+        while let Some(command) = self.commands.as_ref().and_then(|it| it.try_recv().ok()) {
+            self.obey(command);
+        }
+    }
+
+    fn slot(&self, id: u64) -> Option<usize> {
+        self.groups
+            .iter()
+            .find(|(_, it)| it.id == id)
+            .map(|(slot, _)| slot)
+    }
+
+    fn obey(&mut self, command: Command<B>) {
+        let open = "a communicator's commands lie between its opening and its closing";
+        match command {
+            Command::Open {
+                id,
+                members,
+                ledger,
+                flag,
+            } => {
+                if let Health::Failed(cause) = &self.health {
+                    ledger.fail(cause, None);
+                }
+                self.groups.insert(Group {
+                    id,
+                    members,
+                    running: None,
+                    queued: VecDeque::new(),
+                    ended: 0,
+                    collectives: 0,
+                    departure: None,
+                    progressed: Time::ZERO,
+                    alarm: Alarm::Quiet,
+                    ledger,
+                    flag,
+                });
+            }
+            Command::Run { id, order } => {
+                let slot = self.slot(id).expect(open);
+                self.groups[slot].queued.push_back(order);
+            }
+            Command::Close { id, collectives } => {
+                let group = self.groups.remove(self.slot(id).expect(open));
+                group.flag.into_iter().for_each(Buffer::drop_elsewhere);
+                self.announce_departure(id, collectives);
+            }
+            Command::Fail(cause) => self.fail(cause),
+            Command::Stop => self.stop_by = Some(self.backend.host().now() + self.timeout),
+        }
+    }
+
+    fn take_completions(&mut self, now: Time) {
+        let mut events = std::mem::take(&mut self.events);
+        self.endpoint.poll(&mut events);
+        for event in events.drain(..) {
+            if let Event::Done { token, result, .. } = event {
+                let token: Token = bytemuck::cast(token);
+                let peer = self.progressed(token, now).transfer_ended(token);
+                if let Err(error) = result {
+                    self.transfer_failed(peer, error, now);
+                }
+            }
+        }
+        self.events = events;
+        while let Some((token, result)) = self.processor.finished() {
+            self.progressed(token, now).local_steps_ended(token);
+            if let Err(error) = result {
+                self.fail(error.into());
+            }
+        }
+    }
+
+    fn progressed(&mut self, token: Token, now: Time) -> &mut Execution<B> {
+        let group = &mut self.groups[token.group.into()];
+        group.progressed = now;
+        group
+            .running
+            .as_mut()
+            .expect("an operation outlives its steps")
+    }
+
+    /// Runs a group's operations, one after another, as far as they go.
+    fn advance(&mut self, slot: usize, now: Time) -> Result<(), Cause> {
+        let group = match (&self.health, self.groups.get_mut(slot)) {
+            (Health::Well, Some(group)) => group,
+            (Health::Failed(_), Some(_)) => {
+                self.drain(slot);
+                return Ok(());
+            }
+            _ => return Ok(()),
+        };
+        let mut means = Means {
+            endpoint: &self.endpoint,
+            peers: &mut self.peers,
+            processor: &mut self.processor,
+        };
+        loop {
+            if let Some(execution) = &mut group.running {
+                execution.advance(&mut means)?;
+                let Some(finished) = group.running.take_if(|it| it.is_finished()) else {
+                    return Ok(());
+                };
+                group.end(self.backend.host(), *finished.order);
+            }
+            let is_due = match group.queued.front() {
+                Some(order) => order
+                    .fence
+                    .as_ref()
+                    .map_or(Ok(true), |fence| fence.poll())?,
+                None => false,
+            };
+            let Some(order) = group.queued.pop_front_if(|_| is_due) else {
+                return Ok(());
+            };
+            group.collectives += u64::from(order.call.is_some());
+            (group.progressed, group.alarm) = (now, Alarm::Quiet);
+            group.running = Some(Execution::new(order, group.members.clone(), slot as u16));
+        }
+    }
+
+    /// After a failure, ends a group's operations once no device touches their buffers.
+    fn drain(&mut self, slot: usize) {
+        let group = &mut self.groups[slot];
+        if group.running.as_ref().is_none_or(Execution::is_quiet) {
+            let running = group.running.take().map(|execution| execution.order);
+            for order in running.into_iter().chain(std::mem::take(&mut group.queued)) {
+                group.end(self.backend.host(), *order);
+            }
+        }
+    }
+
+    /// Fails for a cause that this rank has found, and tells the others.
+    fn fail(&mut self, cause: Cause) {
+        if !matches!(self.health, Health::Failed(_)) {
+            let fault = cause.told_by(self.rank);
+            // The news goes ahead of the broken channels that it explains.
+            self.watch.announce(fault);
+            self.stop_for(cause);
+        }
+    }
+
+    fn stop_for(&mut self, cause: Cause) {
+        if matches!(self.health, Health::Failed(_)) {
+            return;
+        }
+        tracing::warn!(rank = self.rank, %cause, "the communicator has failed");
+        for (_, group) in &self.groups {
+            group
+                .ledger
+                .fail(&cause, group.pending().next().map(|order| order.origin));
+        }
+        self.peers.close_all();
+        self.health = Health::Failed(cause);
+        // Groups that this turn has passed already must be drained in the next.
+        self.backend.host().wake_idlers();
+    }
+}
