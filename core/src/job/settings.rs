@@ -32,6 +32,13 @@ pub struct Settings {
     pub timeout: Option<Duration>,
 }
 
+impl Settings {
+    /// The rank that this process would join as. It opens no socket.
+    pub fn own_rank(&self, host: &impl Host) -> Result<usize, JobError> {
+        Ok(Launch::detect(host, self)?.rank)
+    }
+}
+
 impl fmt::Debug for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Settings")
