@@ -168,6 +168,7 @@ pub(super) fn idle(deadline: Time) {
 /// That costs it one short nap, where a fence would cost every caller.
 #[inline]
 pub(crate) fn wake_all() {
+    note_activity();
     if ANY_DROWSY.load(Ordering::Relaxed) {
         wake_drowsy();
     }

@@ -261,7 +261,6 @@ impl Host for Linux {
     unsafe fn store_flag(&self, flag: Ptr, value: u64) {
         // SAFETY: the word is aligned and allocated.
         unsafe { AtomicU64::from_ptr(pointer(flag)) }.store(value, Ordering::Release);
-        idle::note_activity();
         idle::wake_all();
     }
 
