@@ -16,6 +16,7 @@
 //! replay and check only what it sees.
 
 pub mod backend;
+pub mod channel;
 #[cfg(any(test, feature = "mock"))]
 pub mod mock;
 pub mod job;

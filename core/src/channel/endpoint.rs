@@ -1,0 +1,228 @@
+//! A process's door to its peers.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+
+use super::engine::{ACCESS, Engine, Happening};
+use super::shared::Shared;
+use super::{Address, Batch, Channel, Config, Counters, Error, Operation, PeerId, Result};
+use crate::memory::Buffer;
+use crate::nic::Nic;
+use crate::{Backend, Time};
+
+/// Something that [`Endpoint::poll`] reports.
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Event<B: Backend> {
+    /// An operation of a [`Batch`] is over, and no device touches its bytes any more.
+    Done {
+        token: u64,
+        result: Result<()>,
+        /// The buffer, if the operation owned one.
+        buffer: Option<Buffer<B>>,
+    },
+    /// From [`Channel::notify`], or the [`Notice`](super::Notice) of a write that has landed.
+    Message { peer: PeerId, bytes: Vec<u8> },
+    /// A peer has opened a channel that this side had not asked for.
+    Joined(Channel<B>),
+    /// A channel has ended, by either side's will or by a failure.
+    Gone { peer: PeerId, error: Error },
+}
+
+impl<B: Backend> fmt::Debug for Event<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Done { token, result, .. } => write!(f, "Done({token}, {result:?})"),
+            Self::Message { peer, bytes } => write!(f, "Message({peer}, {} bytes)", bytes.len()),
+            Self::Joined(channel) => write!(f, "Joined({})", channel.peer()),
+            Self::Gone { peer, error } => write!(f, "Gone({peer}, {error})"),
+        }
+    }
+}
+
+/// The channels of one GPU, or of host memory, with their NICs and listening socket.
+///
+/// Any number of threads may use it at once. Dropping it [closes](Self::close) it.
+pub struct Endpoint<B: Backend> {
+    pub(super) shared: Arc<Shared<B>>,
+    address: Address,
+    nics: Vec<Nic<B>>,
+}
+
+impl<B: Backend> Endpoint<B> {
+    /// Checks the machine, opens its NICs and starts to listen. With no usable NIC, or without GDR,
+    /// it falls back to slower lanes, unless the settings forbid that.
+    ///
+    /// # Errors
+    /// If it cannot listen, a named NIC cannot be used, or a required lane cannot be had.
+    #[track_caller]
+    pub fn new(backend: &B, config: Config) -> Result<Self> {
+        let engine = Engine::new(backend, config)?;
+        Ok(Self {
+            address: engine.address().clone(),
+            nics: engine.nics().to_vec(),
+            shared: Shared::new(backend, engine),
+        })
+    }
+
+    /// What a peer needs to open a channel to this endpoint.
+    pub fn address(&self) -> Address {
+        self.address.clone()
+    }
+
+    /// What peers know it by.
+    pub fn id(&self) -> PeerId {
+        self.address.id()
+    }
+
+    /// The NICs that it uses.
+    pub fn nics(&self) -> &[Nic<B>] {
+        &self.nics
+    }
+
+    /// The channel to a peer, which starts to open if there is none or the last one has ended.
+    ///
+    /// It never blocks. Operations queue until the channel is open, and get the error if it fails.
+    pub fn channel(&self, peer: &Address) -> Channel<B> {
+        let status = self.shared.lock().dial(peer);
+        Channel::new(&self.shared, status)
+    }
+
+    /// Registers a buffer's memory with every NIC now, so that its first transfer does not, and
+    /// without holding up other threads' transfers. Foreign memory is left to its first use.
+    ///
+    /// # Errors
+    /// If a NIC cannot register it, so that its transfers would be staged.
+    #[track_caller]
+    pub fn register(&self, buffer: &Buffer<B>) -> Result<()> {
+        for nic in &self.nics {
+            buffer.pieces(nic, ACCESS)?;
+        }
+        Ok(())
+    }
+
+    /// Locks the endpoint for submitting several operations, whose results are [`Event`]s.
+    #[inline]
+    pub fn batch(&self) -> Batch<'_, B> {
+        Batch::new(&self.shared)
+    }
+
+    /// Finishes once peers' writes have added `count` to a counter, and takes that much off it.
+    /// What they wrote is then visible. See [`Notice::count`](super::Notice::count).
+    pub fn expect(&self, counter: u32, count: u64) -> Operation<B> {
+        let id = self.shared.lock().expect(counter, count);
+        Operation::new(&self.shared, id)
+    }
+
+    /// Advances every operation that can advance, without blocking. The cost follows what has
+    /// happened, not the number of peers or operations.
+    #[inline]
+    pub fn progress(&self) {
+        self.shared.lock().progress();
+    }
+
+    /// Makes [`progress`](Self::progress), and appends all events, oldest first.
+    #[inline]
+    pub fn poll(&self, events: &mut Vec<Event<B>>) {
+        let mut engine = self.shared.lock();
+        engine.progress();
+        while let Some(happening) = engine.take_happening() {
+            events.push(self.event(happening));
+        }
+    }
+
+    /// For a loop around [`poll`](Self::poll), in place of [`Host::idle`](crate::Host::idle): it
+    /// also returns when one of the endpoint's timers is due.
+    #[track_caller]
+    pub fn idle(&self, deadline: Time) {
+        let engine = self.shared.lock();
+        if !engine.has_happenings() {
+            self.shared.idle(engine, deadline);
+        }
+    }
+
+    /// The next event, or `None` at the deadline.
+    #[track_caller]
+    pub fn wait_event(&self, deadline: Time) -> Option<Event<B>> {
+        let happening = self.shared.wait_for(|_| deadline, Engine::take_happening)?;
+        Some(self.event(happening))
+    }
+
+    /// The next event. Awaiting it starts the progress thread.
+    ///
+    /// # Errors
+    /// If that thread does not start.
+    pub async fn next_event(&self) -> Result<Event<B>> {
+        self.start_progress_thread()?;
+        let next = poll_fn(|context| {
+            let mut engine = self.shared.lock();
+            let happening = engine.take_happening();
+            if happening.is_none() {
+                engine.wake_at_happening(context.waker());
+            }
+            happening.map_or(Poll::Pending, Poll::Ready)
+        });
+        Ok(self.event(next.await))
+    }
+
+    #[inline]
+    fn event(&self, happening: Happening<B>) -> Event<B> {
+        match happening {
+            Happening::Joined(status) => Event::Joined(Channel::new(&self.shared, status)),
+            Happening::Message(status, bytes) => Event::Message {
+                peer: status.peer,
+                bytes,
+            },
+            Happening::Other(event) => event,
+        }
+    }
+
+    /// Starts a thread that makes progress until the endpoint closes, if there is none yet.
+    ///
+    /// # Errors
+    /// If the thread does not start.
+    pub fn start_progress_thread(&self) -> Result<()> {
+        self.shared.start_progress_thread()
+    }
+
+    /// What it has done so far.
+    pub fn counters(&self) -> Counters {
+        self.shared.lock().counters()
+    }
+
+    /// Lets go of idle registrations of foreign memory, and of mappings of memory that peers have
+    /// freed. CUDA may wait for the whole GPU in that (S11), so no stream may be waiting for the
+    /// calling thread.
+    pub fn trim(&self) {
+        let mappings = self.shared.lock().trim();
+        drop(mappings);
+    }
+
+    /// Closes every channel, and returns once no device touches a buffer. Pending operations fail
+    /// with [`Error::Closed`]. It waits for a peer, up to `peer_timeout`, only to deliver messages
+    /// or while the peer may be copying from a buffer.
+    pub fn close(self) {}
+}
+
+impl<B: Backend> Drop for Endpoint<B> {
+    fn drop(&mut self) {
+        // A thread that unwinds should not wait for peers, and on the simulator cannot.
+        if !std::thread::panicking() {
+            let patience = self.shared.lock().close_all();
+            let closed = |engine: &mut Engine<B>| engine.has_no_peers().then_some(());
+            self.shared.wait_for(|now| now + patience, closed);
+        }
+        let remains = self.shared.lock().shut_down();
+        drop(remains);
+        let thread = self.shared.progress_thread.lock().take();
+        thread.map(|thread| thread.try_join());
+    }
+}
+
+impl<B: Backend> fmt::Debug for Endpoint<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Endpoint({:?}, {:?})", self.address, self.nics)
+    }
+}

@@ -1,0 +1,277 @@
+//! The lanes on which the receiver copies: within one process, and between two by CUDA IPC.
+//!
+//! The sender's memory is only read, so it can be lent without a way to take it back. It comes back
+//! when the receiver answers, says goodbye or dies. A frozen IPC receiver loses it `peer_timeout`
+//! after the sender's own goodbye, and looks for that before and after each copy.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use super::Use;
+use crate::backend::{Ptr, Span, Tag};
+use crate::channel::engine::mappings::{Mapped, Mappings, clip};
+use crate::channel::engine::marks::Copied;
+use crate::channel::engine::op::State;
+use crate::channel::engine::staging::{Copies, Way};
+use crate::channel::engine::{Engine, OpId, PeerIndex, Status};
+use crate::channel::wire::{Frame, Offer, Outcome, Run};
+use crate::channel::{Lane, Result};
+use crate::memory::MemoryKind;
+use crate::{Backend, Gpu, HostExt};
+
+struct Exported<B: Backend> {
+    _export: <B::Gpu as Gpu>::Export,
+    handle: Vec<u8>,
+    /// The channels that have the handle.
+    told: Vec<Weak<Status>>,
+}
+
+/// Another process's memory, mapped until this is dropped.
+pub(in crate::channel::engine) struct Imported<B: Backend> {
+    backend: B,
+    span: Span,
+}
+
+impl<B: Backend> Drop for Imported<B> {
+    fn drop(&mut self) {
+        // SAFETY: it is retired only once no copy from it is running.
+        if let Err(error) = unsafe { self.backend.gpu().close_import(self.span.ptr) } {
+            tracing::warn!(%error, "a peer's memory could not be unmapped");
+        }
+    }
+}
+
+/// What one peer has exported, by its buffer id: the handle, and the mapping once it is needed.
+pub(in crate::channel::engine) type Imports<B> = BTreeMap<u64, (Vec<u8>, Option<Imported<B>>)>;
+
+pub(in crate::channel::engine) struct Sharing<B: Backend> {
+    exports: Mappings<Exported<B>>,
+    /// Mappings to close where waiting for the GPU is safe, which it is not under the lock (S11).
+    retired: Vec<Imported<B>>,
+}
+
+impl<B: Backend> Default for Sharing<B> {
+    fn default() -> Self {
+        Self {
+            exports: Mappings::default(),
+            retired: Vec::new(),
+        }
+    }
+}
+
+impl<B: Backend> Sharing<B> {
+    #[inline]
+    pub fn take_retired(&mut self) -> Vec<Imported<B>> {
+        std::mem::take(&mut self.retired)
+    }
+
+    pub fn retire(&mut self, imports: impl IntoIterator<Item = (Vec<u8>, Option<Imported<B>>)>) {
+        let mapped = imports.into_iter().filter_map(|(_, imported)| imported);
+        self.retired.extend(mapped);
+    }
+}
+
+impl<B: Backend> Engine<B> {
+    /// Whether a receive can copy from the sender, provided that the sender's memory allows it.
+    #[inline]
+    pub(in crate::channel::engine) fn may_pull(&self, id: OpId) -> bool {
+        let op = &self.ops[id];
+        match self.peers[op.peer()].ways.pull {
+            Some(Lane::Ipc) => self.config.gpu.map(MemoryKind::Gpu) == Some(op.memory),
+            pull => pull.is_some(),
+        }
+    }
+
+    /// Offers a send's memory to the receiver, and says whether it could.
+    pub(in crate::channel::engine) fn offer(&mut self, id: OpId) -> bool {
+        let target = self.post_of(id).memory;
+        let op = &self.ops[id];
+        let (peer, post, source) = (op.peer(), op.post, op.memory);
+        let spans: Vec<Span> = op.layout.runs(0, op.len).map(|(_, span)| span).collect();
+        let (lane, runs, reason) = match self.peers[peer].ways.pull {
+            Some(Lane::SameProcess) => {
+                let run = |span: Span| Run {
+                    export: None,
+                    at: span.address(),
+                    tag: span.ptr.tag.0,
+                    len: span.len,
+                };
+                let runs = spans.into_iter().map(run).collect();
+                (Lane::SameProcess, runs, "both ends are in one process")
+            }
+            Some(Lane::Ipc) if op.on_gpu() => match self.export(peer, spans) {
+                Ok(runs) => (Lane::Ipc, runs, "both GPUs are in one machine"),
+                Err(error) => {
+                    self.peers[peer].ways.no_pull = error.to_string().into();
+                    return false;
+                }
+            },
+            _ => return false,
+        };
+        let used = Use {
+            outbound: true,
+            source,
+            target,
+            lane,
+        };
+        self.note_lane(peer, used, reason);
+        let memory = source;
+        let offer = Box::new(Offer { memory, runs });
+        self.tell(peer, &Frame::Offer { id: post, offer });
+        true
+    }
+
+    /// Makes sure that the peer has a handle to every mapping under the spans.
+    fn export(&mut self, peer: PeerIndex, spans: Vec<Span>) -> Result<Vec<Run>> {
+        let (mut runs, channel) = (Vec::new(), Arc::downgrade(&self.peers[peer].status));
+        for mut rest in spans {
+            while !rest.is_empty() {
+                let mapped = self.exported(rest.ptr)?;
+                let (export, len) = (mapped.buffer_id, clip(rest, mapped.range).len);
+                runs.push(Run {
+                    export: Some(export),
+                    at: rest.address() - mapped.range.address(),
+                    tag: 0,
+                    len,
+                });
+                rest = rest.slice(len, rest.len - len);
+                let Exported { handle, told, .. } = &mut mapped.value;
+                if !told.iter().any(|other| other.ptr_eq(&channel)) {
+                    told.retain(|other| other.strong_count() > 0);
+                    told.push(channel.clone());
+                    let handle = handle.clone();
+                    self.tell(peer, &Frame::Export { export, handle });
+                }
+            }
+        }
+        Ok(runs)
+    }
+
+    fn exported(&mut self, ptr: Ptr) -> Result<&mut Mapped<Exported<B>>> {
+        let known = self.sharing.exports.get(self.backend.gpu(), ptr)?;
+        if let Some(start) = known.map(|mapped| mapped.range.address()) {
+            return Ok(self.sharing.exports.0.get_mut(&start).expect("it is there"));
+        }
+        let info = self.backend.gpu().pointer_info(ptr)?;
+        let replaced = self.sharing.exports.take_overlapping(info.range);
+        self.forget_exports(replaced);
+        let (_export, handle) = self.backend.gpu().export(ptr)?;
+        let exported = Exported {
+            _export,
+            handle,
+            told: Vec::new(),
+        };
+        Ok((self.sharing.exports).insert(info.range, info.buffer_id, exported))
+    }
+
+    /// Lets peers unmap memory that has been freed, whose pages they would keep.
+    pub(in crate::channel::engine) fn sweep_exports(&mut self) {
+        let freed = self.sharing.exports.take_freed(self.backend.gpu());
+        self.forget_exports(freed);
+    }
+
+    /// Closes retired mappings on a thread of their own, since streams may be waiting for this one.
+    pub(in crate::channel::engine) fn sweep_imports(&mut self) {
+        let retired = self.sharing.take_retired();
+        if !retired.is_empty() {
+            // If no thread starts, they are closed here after all.
+            drop((self.backend.host()).spawn("gdrkit-unmap", move || drop(retired)));
+        }
+    }
+
+    fn forget_exports(&mut self, freed: Vec<Mapped<Exported<B>>>) {
+        for mapped in freed {
+            let channels = mapped.value.told.iter().filter_map(Weak::upgrade);
+            for status in channels.filter(|status| status.failure().is_none()) {
+                let export = mapped.buffer_id;
+                self.tell(status.index, &Frame::Forget { export });
+            }
+        }
+    }
+
+    pub(in crate::channel::engine) fn on_export(
+        &mut self,
+        peer: PeerIndex,
+        export: u64,
+        handle: Vec<u8>,
+    ) {
+        (self.peers[peer].imports.entry(export)).or_insert((handle, None));
+    }
+
+    pub(in crate::channel::engine) fn on_forget(&mut self, peer: PeerIndex, export: u64) {
+        self.sharing
+            .retire(self.peers[peer].imports.remove(&export));
+    }
+
+    /// Starts the copies that can start, and ends the receives whose copies have finished.
+    #[inline]
+    pub(in crate::channel::engine) fn run_pulls(&mut self) {
+        let mut next = 0;
+        while let Some(&id) = self.pulls_due.get(next) {
+            next += 1;
+            self.worked = true;
+            let Some(op) = self.ops.pending(id) else {
+                continue;
+            };
+            let closing = self.peers[op.peer()].is_closing();
+            if op.state == State::Pulling && op.moved == op.len {
+                if !closing {
+                    self.end_recv(id, Some(Outcome::Done), Ok(()));
+                }
+            } else if let Some(offer) = op.offer.take_if(|_| !closing) {
+                self.pull(id, &offer);
+            }
+        }
+        self.pulls_due.clear();
+    }
+
+    fn pull(&mut self, id: OpId, offer: &Offer) {
+        let (peer, post) = (self.ops[id].peer(), self.ops[id].post);
+        let (mut copies, mut offset) = (Copies::new(), 0);
+        for run in &offer.runs {
+            let source = match self.source_of(peer, run) {
+                Ok(Some(source)) if run.len <= self.ops[id].len - offset => source,
+                Ok(_) => return self.accuse(peer, "an offer names memory that it may not"),
+                Err(error) => {
+                    let reason = error.to_string();
+                    self.peers[peer].ways.stop_pulling(reason.clone());
+                    return self.tell(peer, &Frame::Decline { id: post, reason });
+                }
+            };
+            let targets = self.ops[id].layout.runs(offset, run.len);
+            copies.extend(targets.map(|(at, target)| (target, source.slice(at, target.len))));
+            offset += run.len;
+        }
+        let op = &mut self.ops[id];
+        if offset != op.len {
+            return self.accuse(peer, "an offer is shorter than its receive");
+        }
+        op.state = State::Pulling;
+        let by = if op.on_gpu() { op.memory } else { offer.memory };
+        self.copy(by, Way::In, copies, Copied::FromPeer(id));
+    }
+
+    /// A run's address here, or `None` if the peer has no right to name it.
+    fn source_of(&mut self, peer: PeerIndex, run: &Run) -> Result<Option<Span>> {
+        let peer = &mut self.peers[peer];
+        let Some(export) = run.export else {
+            let (address, tag) = (run.at, Tag(run.tag));
+            return Ok((peer.ways.same_process).then_some(Ptr { address, tag }.span(run.len)));
+        };
+        let (Some((handle, imported)), Some(gpu)) =
+            (peer.imports.get_mut(&export), self.config.gpu)
+        else {
+            return Ok(None);
+        };
+        let whole = match imported {
+            Some(imported) => imported.span,
+            None => {
+                let span = self.backend.gpu().import(gpu, handle)?;
+                let backend = self.backend.clone();
+                imported.insert(Imported { backend, span }).span
+            }
+        };
+        let fits = run.at <= whole.len && run.len <= whole.len - run.at;
+        Ok(fits.then(|| whole.slice(run.at, run.len)))
+    }
+}

@@ -1,0 +1,136 @@
+//! Waiting for streams, at a cost that follows the number of streams and not of operations.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::lane::Cargo;
+use super::op::State;
+use super::recv::Window;
+use super::{Engine, OpId};
+use crate::Backend;
+use crate::channel::{Error, Result};
+use crate::memory::Fence;
+
+/// What goes on once a stream has passed a fence.
+pub(super) enum Waiter {
+    /// An operation that follows the caller's stream work. It may have ended meanwhile.
+    Op(OpId),
+    /// One of the engine's own copies.
+    Copy(Copied),
+}
+
+/// Where bytes have been copied.
+pub(super) enum Copied {
+    IntoStaging(Cargo),
+    OutOfStaging(Window),
+    FromPeer(OpId),
+}
+
+impl Copied {
+    pub fn op(&self) -> OpId {
+        match self {
+            Self::IntoStaging(Cargo { op, .. })
+            | Self::OutOfStaging(Window { op, .. })
+            | Self::FromPeer(op) => *op,
+        }
+    }
+}
+
+/// For each busy stream, its fences in the stream's order. Empty queues are kept for reuse.
+pub(super) struct Marks<B: Backend>(Vec<VecDeque<(Fence<B>, Waiter)>>);
+
+impl<B: Backend> Default for Marks<B> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<B: Backend> Marks<B> {
+    pub fn add(&mut self, fence: Fence<B>, waiter: Waiter) {
+        let same_stream =
+            |(other, _): &(Fence<B>, _)| Arc::ptr_eq(&other.timeline, &fence.timeline);
+        let own = self
+            .0
+            .iter()
+            .position(|q| q.front().is_some_and(same_stream));
+        let index =
+            (own.or_else(|| self.0.iter().position(VecDeque::is_empty))).unwrap_or_else(|| {
+                self.0.push(VecDeque::new());
+                self.0.len() - 1
+            });
+        let queue = &mut self.0[index];
+        let place = queue.partition_point(|(other, _)| other.ticket <= fence.ticket);
+        queue.insert(place, (fence, waiter));
+    }
+
+    /// Takes the waiter at the front of one queue, if its stream has got there or has failed.
+    fn take_due(&mut self, index: usize) -> Option<(Waiter, Result<()>)> {
+        let result = match self.0[index].front()?.0.poll() {
+            Ok(false) => return None,
+            Ok(true) => Ok(()),
+            Err(error) => Err(error.into()),
+        };
+        Some((self.0[index].pop_front()?.1, result))
+    }
+
+    /// Waits for the engine's own copies, and returns the operations of those that may still run.
+    pub fn wait_for_copies(&mut self) -> Vec<OpId> {
+        let running = |(fence, waiter): (Fence<B>, Waiter)| match waiter {
+            // A GPU that has failed runs nothing more.
+            Waiter::Copy(copied) if fence.wait().is_err() && fence.poll() == Ok(false) => {
+                Some(copied.op())
+            }
+            _ => None,
+        };
+        self.0.drain(..).flatten().filter_map(running).collect()
+    }
+}
+
+impl<B: Backend> Engine<B> {
+    /// Makes an operation `ready` if the stream work that it follows has finished (G8), or else
+    /// arranges to look again.
+    #[inline]
+    pub(super) fn watch_streams(&mut self, id: OpId) {
+        let op = &mut self.ops[id];
+        let (intent, peer) = (op.intent, op.peer());
+        let Some(buffer) = op.buffer.as_mut().filter(|_| !op.ready) else {
+            return;
+        };
+        match buffer.poll_ready(intent) {
+            Ok(true) => {
+                op.ready = true;
+                self.peers[peer].ready_unposted += usize::from(op.state == State::Unposted);
+            }
+            Ok(false) => {
+                let mut busy = buffer.uses_mut().before(intent);
+                let Some((timeline, ticket)) = busy.find(|(of, ticket)| !of.has_passed(*ticket))
+                else {
+                    // Another thread has just seen it finish.
+                    drop(busy);
+                    return self.watch_streams(id);
+                };
+                let timeline = Arc::clone(timeline);
+                self.marks.add(Fence { timeline, ticket }, Waiter::Op(id));
+                self.stirred = true;
+            }
+            Err(error) => self.fail(peer, Error::from(error)),
+        }
+    }
+
+    #[inline]
+    pub(super) fn poll_marks(&mut self) {
+        for index in 0..self.marks.0.len() {
+            while let Some((waiter, result)) = self.marks.take_due(index) {
+                self.worked = true;
+                match waiter {
+                    Waiter::Op(id) if self.ops.pending(id).is_some() => {
+                        self.watch_streams(id);
+                        self.advance(id);
+                    }
+                    Waiter::Op(_) => {}
+                    Waiter::Copy(copied) => self.copied(copied, result),
+                }
+            }
+        }
+    }
+}

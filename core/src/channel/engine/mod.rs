@@ -1,0 +1,289 @@
+//! The state machines behind an endpoint. One lock guards them all, and none of them blocks.
+//!
+//! # One transfer
+//! ```text
+//! receiver                                  sender
+//!    Post {tag, length, grant} ---------->  paired with the oldest send of that tag
+//!                              <----------  the bytes, once the sender's stream is ready
+//! ```
+//! A *grant* says where bytes may go, so with the receive submitted ahead a transfer is one RDMA
+//! write, whose immediate names the receive. A receiver that cannot grant at once, because its
+//! stream is busy or it has to stage, posts without a grant, and the sender asks for grants when it
+//! is ready. On one machine the sender offers its memory instead, and the receiver copies.
+//! [`send`] and [`recv`] hold each side's transitions, and [`lane`] the ways that bytes move.
+//!
+//! # What is kept true
+//! - **An operation finishes only when nothing holds it**: no request, copy or flush of ours, and
+//!   no grant or offer that the peer could still use ([`op`]).
+//! - **Frames arrive in order and exactly once**, over a rail or the socket. Bytes have no order
+//!   against frames or each other, so receivers count them.
+//! - **A rail is settled before its work is repeated**: both queue pairs are destroyed, and the
+//!   receiver has said how much it consumed ([`rdma`]). Closing is the same for every rail at once
+//!   ([`closing`]).
+//! - **Handlers never poll.** What needs polling goes on a list that [`Engine::progress`] works
+//!   off, so its cost follows what has happened.
+
+mod bootstrap;
+mod closing;
+mod dispatch;
+mod keys;
+mod lane;
+mod mappings;
+mod marks;
+mod matching;
+mod messages;
+mod one_sided;
+mod op;
+mod peer;
+mod rdma;
+mod recv;
+mod regions;
+mod send;
+mod site;
+mod socket;
+mod staging;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::task::Waker;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+use smallvec::SmallVec;
+
+pub(super) use keys::ACCESS;
+pub(super) use messages::Happening;
+pub(super) use one_sided::Access;
+pub(super) use op::{OpId, Owner, Submission};
+pub(super) use peer::Status;
+
+use super::{Address, Config, Counters, PeerId, Result};
+use crate::memory::Buffer;
+use crate::nic::Nic;
+use crate::{Backend, Host, Time};
+
+/// How often sockets and asynchronous events are read while all traffic is on rails. Reading them
+/// takes system calls, which would add to every transfer's latency.
+const SOCKET_INTERVAL: Duration = Duration::from_micros(200);
+/// How often caches are searched for memory that has been freed.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// A busy engine reads the clock once in this many rounds.
+const ROUNDS_PER_CLOCK: u32 = 64;
+
+/// A peer's index in [`Engine::peers`].
+type PeerIndex = usize;
+
+/// What to look at when its time has come. It may be out of date by then.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Deadline(OpId),
+    /// The peer should have let go of this operation by now.
+    Unanswered(OpId),
+    Peer(PeerIndex),
+    Stranger(usize),
+}
+
+pub(super) struct Engine<B: Backend> {
+    pub config: Config,
+    /// Whether something has changed that idle threads may not hear of from a device.
+    pub stirred: bool,
+    /// Tasks to wake, and buffers to drop, once the lock is released.
+    pub wakers: SmallVec<[Waker; 4]>,
+    pub orphans: Vec<Buffer<B>>,
+
+    backend: B,
+    site: site::Site<B>,
+    /// `None` once the engine has shut down.
+    door: Option<bootstrap::Door<B>>,
+    peers: Slab<peer::Peer<B>>,
+    by_id: FxHashMap<PeerId, PeerIndex>,
+    ports: Vec<rdma::Port<B>>,
+    ops: op::Ops<B>,
+    marks: marks::Marks<B>,
+    staging: staging::Staging<B>,
+    cache: keys::Cache<B>,
+    sharing: lane::Sharing<B>,
+    regions: BTreeMap<u64, regions::Exposed<B>>,
+    mailbox: messages::Mailbox<B>,
+    counters: Counters,
+    timers: BTreeSet<(Time, Timer)>,
+    scratch: Scratch,
+
+    /// Peers with something new to transmit.
+    dirty: Vec<PeerIndex>,
+    /// Peers that wait for room in a socket or a completion queue.
+    blocked: Vec<PeerIndex>,
+    /// Peers whose opening, rails or closing may be able to advance.
+    attention: Vec<PeerIndex>,
+    /// Receives that can start or finish copying from the sender.
+    pulls_due: Vec<OpId>,
+    /// Operations that wait for the driver's flush.
+    unflushed: Vec<OpId>,
+    /// The fallbacks that have been logged.
+    logged: Vec<lane::Use>,
+
+    /// How many peers have traffic on their socket, which is then read in every round.
+    socket_users: usize,
+    sockets_due: Time,
+    sockets_read: bool,
+    sweep_due: Time,
+    rounds: u32,
+    /// Whether the last round found anything to do.
+    worked: bool,
+    /// Whether the endpoint is closing, and so admits no new peer.
+    winding_down: bool,
+}
+
+/// Room that is kept between uses, so that the steady state allocates nothing.
+#[derive(Default)]
+struct Scratch {
+    requests: Vec<rdma::Request>,
+    socket_bytes: Vec<u8>,
+}
+
+impl<B: Backend> Engine<B> {
+    #[track_caller]
+    pub fn new(backend: &B, config: Config) -> Result<Self> {
+        let (site, ports) = site::Site::survey(backend, &config)?;
+        let mut engine = Self {
+            door: Some(bootstrap::Door::open(backend, &config, &site.about)?),
+            staging: staging::Staging::new(backend, ports.len()),
+            cache: keys::Cache::new(site.cache_budget(&config)),
+            config,
+            stirred: false,
+            wakers: SmallVec::new(),
+            orphans: Vec::new(),
+            backend: backend.clone(),
+            site,
+            peers: Slab::new(),
+            by_id: FxHashMap::default(),
+            ports,
+            ops: op::Ops::default(),
+            marks: marks::Marks::default(),
+            sharing: lane::Sharing::default(),
+            regions: BTreeMap::new(),
+            mailbox: messages::Mailbox::default(),
+            counters: Counters::default(),
+            timers: BTreeSet::new(),
+            scratch: Scratch::default(),
+            dirty: Vec::new(),
+            blocked: Vec::new(),
+            attention: Vec::new(),
+            pulls_due: Vec::new(),
+            unflushed: Vec::new(),
+            logged: Vec::new(),
+            socket_users: 0,
+            sockets_due: Time::ZERO,
+            sockets_read: false,
+            sweep_due: Time::ZERO,
+            rounds: 0,
+            worked: false,
+            winding_down: false,
+        };
+        if engine.config.gpu.is_some() && engine.site.no_gdr.is_some() {
+            engine.allocate_staging()?;
+        }
+        Ok(engine)
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.door.as_ref().expect("the engine is new").address
+    }
+
+    pub fn nics(&self) -> &[Nic<B>] {
+        &self.site.nics
+    }
+
+    pub fn counters(&self) -> Counters {
+        Counters {
+            cache_bytes: self.cache.bytes(),
+            ..self.counters
+        }
+    }
+
+    pub fn is_shut_down(&self) -> bool {
+        self.door.is_none()
+    }
+
+    /// One round of everything that can advance. Returns the time, if it was read, as it is in
+    /// every round that finds nothing to do.
+    pub fn progress(&mut self) -> Option<Time> {
+        self.worked = false;
+        self.rounds = self.rounds.wrapping_add(1);
+        self.poll_ports();
+        self.poll_marks();
+        // A pull may rely on the sender's offer only just after a look for its goodbye.
+        let urgent = self.socket_users > 0 || !self.pulls_due.is_empty();
+        let routine = !self.worked || self.rounds.is_multiple_of(ROUNDS_PER_CLOCK);
+        let now = (urgent || routine).then(|| self.poll_slow_sources());
+        self.run_pulls();
+        self.attend_to_peers();
+        self.retry_blocked();
+        self.follow_up();
+        now
+    }
+
+    /// What polling the NICs leaves to be done.
+    #[inline]
+    fn follow_up(&mut self) {
+        self.flush();
+        self.feed_the_hungry();
+        self.transmit_new();
+        self.refill_ports();
+    }
+
+    /// Sockets, asynchronous events and timers.
+    fn poll_slow_sources(&mut self) -> Time {
+        let now = self.backend.host().now();
+        let expecting = self.socket_users > 0 || self.peers.is_empty();
+        self.sockets_read = expecting || now >= self.sockets_due;
+        if self.sockets_read {
+            self.sockets_due = now + SOCKET_INTERVAL;
+            self.poll_sockets();
+            self.poll_async_events();
+            if now >= self.sweep_due {
+                self.sweep_due = now + SWEEP_INTERVAL;
+                self.sweep_cache();
+                self.sweep_exports();
+                self.sweep_imports();
+            }
+        }
+        while let Some(&(_, timer)) = self.timers.first().filter(|(due, _)| *due <= now) {
+            self.timers.pop_first();
+            self.worked = true;
+            match timer {
+                Timer::Deadline(id) => self.expire(id),
+                Timer::Unanswered(id) => self.cut_off_for(id),
+                Timer::Peer(peer) => self.attend(peer),
+                Timer::Stranger(stranger) => self.check_stranger(stranger),
+            }
+        }
+        now
+    }
+
+    /// How long a thread may idle if no device or socket stirs, or `None` if there is work now.
+    pub fn next_due(&self) -> Option<Time> {
+        let waiting =
+            self.dirty.len() + self.attention.len() + self.pulls_due.len() + self.unflushed.len();
+        let timer = self.timers.first().map_or(Time::NEVER, |&(due, _)| due);
+        let sockets = (!self.sockets_read).then_some(self.sockets_due);
+        (!self.worked && waiting == 0).then(|| timer.min(sockets.unwrap_or(Time::NEVER)))
+    }
+
+    fn set_timer(&mut self, due: Time, timer: Timer) {
+        self.timers.insert((due, timer));
+        self.stirred = true;
+    }
+
+    /// The time by which a peer has to answer what is asked of it now.
+    fn answer_due(&self) -> Time {
+        self.backend.host().now() + self.config.peer_timeout
+    }
+
+    /// Empties the cache, and returns the mappings for the caller to close outside the lock.
+    pub fn trim(&mut self) -> impl Sized + use<B> {
+        while self.evict_one() {}
+        self.sweep_exports();
+        self.sharing.take_retired()
+    }
+}

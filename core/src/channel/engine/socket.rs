@@ -1,0 +1,283 @@
+//! Each channel's TCP connection. With rails it carries only their set-up and the goodbye, and
+//! tells of the peer's death; without, it carries everything.
+
+use super::lane::{Arriving, Streaming};
+use super::{Engine, PeerIndex};
+use crate::backend::{DeviceError, Result};
+use crate::channel::Refusal;
+use crate::channel::wire::{self, Frame, MAX_FRAME_BYTES, MAX_GREETING_BYTES, VERSION};
+use crate::{Backend, Host};
+
+/// The most that one `recv` puts in an inbox.
+const READ_BYTES: usize = 20 << 10;
+/// The most that is read from one socket in a round, so that the others get their turn.
+const ROUND_BYTES: u64 = 1 << 20;
+
+/// What a key of the poller stands for.
+#[derive(Clone, Copy)]
+pub(super) enum Watched {
+    Listener,
+    Stranger(usize),
+    Peer(PeerIndex),
+}
+
+impl Watched {
+    pub fn key(self) -> u64 {
+        match self {
+            Self::Listener => 0,
+            Self::Stranger(index) => (index as u64) << 2 | 1,
+            Self::Peer(index) => (index as u64) << 2 | 2,
+        }
+    }
+
+    fn from_key(key: u64) -> Self {
+        match key & 3 {
+            1 => Self::Stranger((key >> 2) as usize),
+            2 => Self::Peer((key >> 2) as usize),
+            _ => Self::Listener,
+        }
+    }
+}
+
+pub(super) struct Connection<B: Backend> {
+    pub socket: <B::Host as Host>::Socket,
+    /// Whether the peer's preamble has been read.
+    pub greeted: bool,
+    pub inbox: Vec<u8>,
+    pub arriving: Option<Arriving>,
+    pub outbox: Vec<u8>,
+    sent: usize,
+    pub streaming: Option<Streaming>,
+    /// Whether sending has failed. Reading then tells why, after the peer's last frames.
+    mute: bool,
+}
+
+impl<B: Backend> Connection<B> {
+    pub fn new(socket: <B::Host as Host>::Socket) -> Self {
+        Self {
+            socket,
+            greeted: false,
+            inbox: Vec::new(),
+            arriving: None,
+            outbox: wire::preamble(),
+            sent: 0,
+            streaming: None,
+            mute: false,
+        }
+    }
+
+    /// One `recv` into the inbox.
+    pub fn receive(&mut self, host: &B::Host, scratch: &mut Vec<u8>) -> Result<Option<usize>> {
+        scratch.resize(READ_BYTES, 0);
+        let received = host.recv(&self.socket, scratch)?;
+        self.inbox
+            .extend_from_slice(&scratch[..received.unwrap_or(0)]);
+        Ok(received)
+    }
+
+    /// Whether nothing is left that could still be sent.
+    pub fn is_flushed(&self) -> bool {
+        self.mute || (self.outbox.is_empty() && self.streaming.is_none())
+    }
+}
+
+impl<B: Backend> Engine<B> {
+    pub(super) fn poll_sockets(&mut self) {
+        let mut keys = [0; 64];
+        let Some(door) = &self.door else { return };
+        let ready = self.backend.host().poll_sockets(&door.poller, &mut keys);
+        for &key in &keys[..ready] {
+            match Watched::from_key(key) {
+                Watched::Listener => self.accept(),
+                Watched::Stranger(stranger) => self.read_stranger(stranger),
+                Watched::Peer(peer) => self.read_socket(peer),
+            }
+        }
+        if ready == keys.len() {
+            self.sockets_due = crate::Time::ZERO;
+        }
+    }
+
+    fn connection(&mut self, peer: PeerIndex) -> Option<&mut Connection<B>> {
+        self.peers.get_mut(peer)?.connection.as_mut()
+    }
+
+    /// Queues a frame that goes by the socket even if there are rails.
+    pub(super) fn signal(&mut self, peer: PeerIndex, frame: &Frame) {
+        if let Some(connection) = self.connection(peer) {
+            frame.encode(&mut connection.outbox);
+            self.mark_dirty(peer);
+        }
+    }
+
+    fn read_socket(&mut self, peer: PeerIndex) {
+        let mut total = 0;
+        while total < ROUND_BYTES && self.connection(peer).is_some() {
+            let (received, room) = self.receive_cargo(peer).unwrap_or_else(|| {
+                let connection = self.peers[peer].connection.as_mut().expect("it is there");
+                let received =
+                    connection.receive(self.backend.host(), &mut self.scratch.socket_bytes);
+                self.empty_inbox(peer);
+                (received, READ_BYTES as u64)
+            });
+            let len = match received {
+                Ok(None) => return,
+                Ok(Some(0)) => return self.socket_ended(peer, None),
+                Err(error) => return self.socket_ended(peer, Some(error)),
+                Ok(Some(len)) => len as u64,
+            };
+            self.worked = true;
+            if len < room {
+                return;
+            }
+            total += len;
+        }
+    }
+
+    /// Acts on every whole frame, and all cargo, in the inbox.
+    fn empty_inbox(&mut self, peer: PeerIndex) {
+        let Some(connection) = self.connection(peer) else {
+            return;
+        };
+        let mut inbox = std::mem::take(&mut connection.inbox);
+        let mut bytes = &inbox[..];
+        while !bytes.is_empty() && self.connection(peer).is_some() {
+            match self.take_from_inbox(peer, &mut bytes) {
+                Ok(true) => {}
+                Ok(false) => break,
+                Err(what) => {
+                    self.accuse(peer, what);
+                    self.drop_connection(peer);
+                }
+            }
+        }
+        let used = inbox.len() - bytes.len();
+        if let Some(connection) = self.connection(peer) {
+            inbox.drain(..used);
+            connection.inbox = inbox;
+        }
+    }
+
+    /// Whether the start of `bytes` was enough to act on.
+    fn take_from_inbox(
+        &mut self,
+        peer: PeerIndex,
+        bytes: &mut &[u8],
+    ) -> Result<bool, &'static str> {
+        let open = self.peers[peer].is_open();
+        let connection = self.connection(peer).expect("it is there");
+        if let Some(arriving) = connection.arriving {
+            self.unpack_cargo(peer, arriving, bytes);
+        } else if !connection.greeted {
+            match wire::decode_preamble(bytes)? {
+                None => return Ok(false),
+                Some(VERSION) => connection.greeted = true,
+                Some(theirs) => {
+                    let ours = VERSION;
+                    self.refused(peer, Refusal::Version { ours, theirs });
+                }
+            }
+        } else {
+            let limit = if open {
+                MAX_FRAME_BYTES
+            } else {
+                MAX_GREETING_BYTES
+            };
+            match Frame::decode(bytes, limit)? {
+                None => return Ok(false),
+                Some(frame) if !open => self.on_answer(peer, frame),
+                Some(Frame::Data { landing, len }) => {
+                    let left = u64::from(len);
+                    connection.arriving = (left > 0).then_some(Arriving { landing, left });
+                }
+                Some(frame) => self.on_frame(peer, frame),
+            }
+        }
+        Ok(true)
+    }
+
+    fn socket_ended(&mut self, peer: PeerIndex, error: Option<DeviceError>) {
+        self.worked = true;
+        if !self.peers[peer].is_open() {
+            return self.dial_broke(peer, error);
+        }
+        self.drop_connection(peer);
+        match error {
+            Some(error) => self.lose(peer, format!("its connection broke: {}", error.cause())),
+            None => self.lose(peer, "its connection ended without a goodbye"),
+        }
+        self.note_departure(peer);
+    }
+
+    pub(super) fn drop_connection(&mut self, peer: PeerIndex) {
+        let connection = self.peers[peer].connection.take();
+        if let Some(streaming) = connection.and_then(|connection| connection.streaming) {
+            self.unload(&streaming.cargo);
+        }
+        self.attend(peer);
+    }
+
+    #[inline]
+    pub(super) fn write_socket(&mut self, index: PeerIndex) {
+        let peer = &mut self.peers[index];
+        let carries_all = peer.rails.is_empty() && peer.is_open() && peer.talks();
+        let Some(connection) = peer.connection.as_mut().filter(|c| !c.mute) else {
+            return;
+        };
+        if carries_all {
+            let control = &mut peer.control;
+            let end = control.end();
+            (connection.outbox).extend_from_slice(control.bytes(control.posted, end));
+            control.posted = end;
+            self.load_socket(index);
+        } else if connection.outbox.is_empty() {
+            return;
+        }
+        match self.send_outbox(index) {
+            Ok(true) => self.outbox_emptied(index),
+            Ok(false) => self.mark_blocked(index),
+            Err(error) if !self.peers[index].is_open() => self.dial_broke(index, Some(error)),
+            Err(_) => {
+                self.connection(index).expect("it is there").mute = true;
+                self.attend(index);
+            }
+        }
+    }
+
+    /// Sends the outbox and any cargo that streams from the middle of it, and says whether the
+    /// socket took it all.
+    fn send_outbox(&mut self, peer: PeerIndex) -> Result<bool> {
+        loop {
+            let connection = self.peers[peer].connection.as_mut().expect("it is there");
+            let streaming = connection.streaming.as_ref();
+            let end = streaming.map_or(connection.outbox.len(), |streaming| streaming.after);
+            if connection.sent < end {
+                let unsent = &connection.outbox[connection.sent..end];
+                let taken = self.backend.host().send(&connection.socket, unsent)?;
+                connection.sent += taken;
+                self.worked |= taken > 0;
+            }
+            if connection.sent < end {
+                return Ok(false);
+            } else if connection.streaming.is_none() {
+                connection.outbox.clear();
+                connection.sent = 0;
+                return Ok(true);
+            } else if !self.stream_cargo(peer)? {
+                return Ok(false);
+            }
+        }
+    }
+
+    fn outbox_emptied(&mut self, index: PeerIndex) {
+        let peer = &mut self.peers[index];
+        if peer.rails.is_empty() {
+            peer.control.acknowledge(peer.control.posted);
+            // The rest goes in the next round, after what there is to read.
+            if !peer.units.is_empty() && !peer.is_closing() {
+                self.mark_blocked(index);
+            }
+        }
+        self.attend_if_closing(index);
+    }
+}

@@ -1,0 +1,146 @@
+//! The lock around the engine, and the one loop in which threads wait for it.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use super::Result;
+use super::engine::Engine;
+use crate::sync::{JoinHandle, Mutex, MutexGuard};
+use crate::{Backend, Host, HostExt, Time};
+
+/// What an endpoint and all its handles share.
+pub(super) struct Shared<B: Backend> {
+    pub backend: B,
+    pub timeout: Duration,
+    engine: Mutex<B::Host, Engine<B>>,
+    /// The threads that are idle on this engine's account. It only saves needless wakes.
+    sleepers: AtomicU32,
+    pub progress_thread: Mutex<B::Host, Option<JoinHandle<B::Host, ()>>>,
+}
+
+impl<B: Backend> Shared<B> {
+    pub fn new(backend: &B, engine: Engine<B>) -> Arc<Self> {
+        Arc::new(Self {
+            backend: backend.clone(),
+            timeout: engine.config.timeout,
+            engine: Mutex::new(backend.host(), engine),
+            sleepers: AtomicU32::new(0),
+            progress_thread: Mutex::new(backend.host(), None),
+        })
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Locked<'_, B> {
+        Locked {
+            engine: Some(self.engine.lock()),
+            shared: self,
+        }
+    }
+
+    /// Drives the engine until `take` gives a value, or the deadline has passed. The deadline is
+    /// worked out from the time of the first idling, since most waits end before that.
+    #[inline]
+    #[track_caller]
+    pub fn wait_for<T>(
+        &self,
+        deadline: impl Fn(Time) -> Time,
+        mut take: impl FnMut(&mut Engine<B>) -> Option<T>,
+    ) -> Option<T> {
+        let mut fixed_deadline = None;
+        loop {
+            let mut engine = self.lock();
+            if let Some(value) = take(&mut engine) {
+                return Some(value);
+            }
+            let now = engine.progress();
+            if let Some(value) = take(&mut engine) {
+                return Some(value);
+            }
+            if let Some(now) = now {
+                let deadline = *fixed_deadline.get_or_insert_with(|| deadline(now));
+                if now >= deadline {
+                    return None;
+                }
+                self.idle(engine, deadline);
+            }
+        }
+    }
+
+    /// Unlocks, and idles until something may have happened.
+    #[track_caller]
+    pub fn idle(&self, mut engine: Locked<'_, B>, deadline: Time) {
+        let Some(due) = engine.next_due() else { return };
+        let others = self.sleepers.fetch_add(1, Ordering::Relaxed);
+        engine.stirred &= others > 0;
+        drop(engine);
+        self.backend.host().idle(deadline.min(due));
+        self.sleepers.fetch_sub(1, Ordering::Relaxed);
+    }
+
+    pub fn start_progress_thread(self: &Arc<Self>) -> Result<()> {
+        let mut thread = self.progress_thread.lock();
+        if thread.is_none() && !self.lock().is_shut_down() {
+            let shared = Arc::clone(self);
+            let drive = move || {
+                shared.wait_for(
+                    |_| Time::NEVER,
+                    |engine| engine.is_shut_down().then_some(()),
+                );
+            };
+            *thread = Some(self.backend.host().spawn("gdrkit-channel", drive)?);
+        }
+        Ok(())
+    }
+}
+
+/// The locked engine. Unlocking posts what has been queued, and then does what must not run under
+/// the lock: waking tasks, and dropping buffers, whose owners can be any code.
+pub(super) struct Locked<'a, B: Backend> {
+    engine: Option<MutexGuard<'a, B::Host, Engine<B>>>,
+    shared: &'a Shared<B>,
+}
+
+impl<B: Backend> Deref for Locked<'_, B> {
+    type Target = Engine<B>;
+
+    #[inline]
+    fn deref(&self) -> &Engine<B> {
+        self.engine.as_ref().expect("only drop takes the guard")
+    }
+}
+
+impl<B: Backend> DerefMut for Locked<'_, B> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Engine<B> {
+        self.engine.as_mut().expect("only drop takes the guard")
+    }
+}
+
+impl<B: Backend> Drop for Locked<'_, B> {
+    #[inline]
+    fn drop(&mut self) {
+        self.transmit_new();
+        let stirred = std::mem::take(&mut self.stirred);
+        let wake = stirred && self.shared.sleepers.load(Ordering::Relaxed) > 0;
+        if wake || !self.wakers.is_empty() || !self.orphans.is_empty() {
+            self.unlock_and_wake(wake);
+        }
+    }
+}
+
+impl<B: Backend> Locked<'_, B> {
+    fn unlock_and_wake(&mut self, wake_idlers: bool) {
+        let wakers = std::mem::take(&mut self.wakers);
+        let orphans = std::mem::take(&mut self.orphans);
+        self.engine = None;
+        if wake_idlers {
+            self.shared.backend.host().wake_idlers();
+        }
+        wakers.into_iter().for_each(|waker| waker.wake());
+        orphans
+            .into_iter()
+            .for_each(|buffer| buffer.drop_elsewhere());
+    }
+}
