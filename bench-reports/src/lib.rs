@@ -3,6 +3,7 @@
 // `println!` panics on a closed pipe; `output::print` does not.
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
+pub mod bench;
 pub mod commands;
 pub mod compare;
 pub mod html;

@@ -1,6 +1,8 @@
 //! The command line: one file for each subcommand, each with its `Args` and its `run`.
 
+pub mod bench;
 pub mod compare;
+pub mod doctor;
 pub mod report;
 pub mod topo;
 
@@ -25,6 +27,8 @@ const EXIT_STATUSES: &str = "Exit status:
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    Bench(Box<bench::Args>),
+    Doctor(doctor::Args),
     Topo(topo::Args),
     Report(report::Args),
     Compare(compare::Args),
@@ -33,6 +37,8 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<Status> {
         match self {
+            Self::Bench(args) => bench::run(*args),
+            Self::Doctor(args) => doctor::run(args),
             Self::Topo(args) => topo::run(args),
             Self::Report(args) => report::run(args),
             Self::Compare(args) => compare::run(args),

@@ -45,13 +45,23 @@ pub struct PortAddress {
 }
 
 impl PortAddress {
-    /// Whether the two speak one protocol: the same link layer, RoCE version and IP version.
+    /// What it speaks: its link layer, and on Ethernet the versions of RoCE and IP.
+    pub fn protocol(&self) -> &'static str {
+        match (
+            self.link_layer,
+            self.gid_kind,
+            self.gid.ip().to_ipv4_mapped(),
+        ) {
+            (LinkLayer::InfiniBand, ..) => "InfiniBand",
+            (_, GidKind::RoceV2, Some(_)) => "Ethernet (RoCE v2, IPv4)",
+            (_, GidKind::RoceV2, None) => "Ethernet (RoCE v2, IPv6)",
+            _ => "Ethernet (RoCE v1)",
+        }
+    }
+
+    /// Whether the two speak one protocol, and so can connect.
     pub fn is_like(&self, other: &Self) -> bool {
-        let protocol = |port: &Self| {
-            let ipv4 = port.gid_kind == GidKind::RoceV2 && port.gid.ip().to_ipv4_mapped().is_some();
-            (port.link_layer, port.gid_kind, ipv4)
-        };
-        protocol(self) == protocol(other)
+        self.protocol() == other.protocol()
     }
 
     fn needs_route_to(&self, peer: &Self) -> bool {

@@ -152,6 +152,14 @@ impl Viability {
         self.route(gpu, nic)
     }
 
+    /// The way from `gpu` over one NIC of the topology, whether or not that is its own.
+    ///
+    /// # Errors
+    /// With every reason why there is none.
+    pub fn gdr_over(&self, gpu: usize, nic: usize) -> Result<Route<'_>, NotViable> {
+        self.route(gpu, Some(nic))
+    }
+
     /// Every route of `gpu` that is as good as that of [`gdr`](Self::gdr), which comes first.
     pub fn rails(&self, gpu: usize) -> Vec<Route<'_>> {
         let Ok(first) = self.gdr(gpu) else {
@@ -212,6 +220,15 @@ impl Viability {
     /// With the reason why it carries no traffic.
     pub fn port(&self, nic: usize) -> Result<&WorkingPort, &Obstacle> {
         self.ports[nic].as_ref()
+    }
+
+    /// A NIC of the topology as [`Settings::nics`] names it: `mlx5_0`, or `mlx5_0:2` for a later port.
+    pub fn port_name(&self, nic: usize) -> String {
+        let nic = &self.topology.nics()[nic];
+        match nic.port {
+            1 => nic.name.clone(),
+            port => format!("{}:{port}", nic.name),
+        }
     }
 
     /// The machine's GPUs and NICs; empty if they could not be read.

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::nics::{MTU_FIX, RATE_FIX, mtu_evidence, port_name};
+use super::nics::{MTU_FIX, RATE_FIX, mtu_evidence};
 use super::{Diagnosis, Notes, Viability, group, list_groups};
 use crate::Host;
 use crate::backend::host::Identity;
-use crate::backend::verbs::LinkLayer;
 use crate::nic::PortAddress;
 
 /// What one process tells the others about its machine.
@@ -43,7 +42,7 @@ impl Viability {
             let port = self.port(nic).ok()?;
             let known = (self.facts.nics.iter()).find(|known| *known.name == *port.address.nic);
             Some(UsedPort {
-                name: port_name(self, nic),
+                name: self.port_name(nic),
                 address: port.address.clone(),
                 rate_mbps: port.info.rate_mbps,
                 firmware: known.and_then(|known| known.firmware.clone()),
@@ -87,7 +86,7 @@ pub fn diagnose_cluster(nodes: &[NodeSummary]) -> Vec<Diagnosis> {
         )
     };
 
-    let protocols = of_ports(|port| Some(protocol(&port.address)));
+    let protocols = of_ports(|port| Some(port.address.protocol().to_owned()));
     if protocols.len() > 1 {
         let evidence = format!("{}; unlike ports cannot connect", list_groups(&protocols));
         let fix = "choose NICs and GIDs of one kind on all nodes (--nic, --gid-index)";
@@ -118,14 +117,6 @@ pub fn diagnose_cluster(nodes: &[NodeSummary]) -> Vec<Diagnosis> {
     let fix = "where a GPU is missing, look for Xid 79 in `dmesg`";
     compare("GPU count of all nodes", gpus, str::to_owned, fix);
     notes.0
-}
-
-fn protocol(port: &PortAddress) -> String {
-    match (port.link_layer, port.gid.ip().to_ipv4_mapped()) {
-        (LinkLayer::InfiniBand, _) => port.link_layer.to_string(),
-        (LinkLayer::Ethernet, Some(_)) => format!("Ethernet ({}, IPv4)", port.gid_kind),
-        (LinkLayer::Ethernet, None) => format!("Ethernet ({}, IPv6)", port.gid_kind),
-    }
 }
 
 fn identities(nodes: &[NodeSummary], notes: &mut Notes) {

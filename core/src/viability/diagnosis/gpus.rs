@@ -1,6 +1,5 @@
 //! Each GPU's route to the network, its BAR1 window and its links.
 
-use super::nics::port_name;
 use super::{Notes, Verdict, Viability, size};
 use crate::backend::host::GpuFacts;
 use crate::topology::PathType;
@@ -28,7 +27,7 @@ pub(super) fn diagnose(viability: &Viability, notes: &mut Notes) {
 }
 
 fn viable(viability: &Viability, gpu: usize, route: &Route<'_>, notes: &mut Notes) {
-    let (info, nic) = (&viability.gpus[gpu], port_name(viability, route.nic));
+    let (info, nic) = (&viability.gpus[gpu], viability.port_name(route.nic));
     let evidence = format!(
         "viable over {nic}, path {}, by {} ({} at {})",
         route.path, route.registration, info.name, info.bus_id

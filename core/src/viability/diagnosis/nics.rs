@@ -31,7 +31,7 @@ pub(super) fn diagnose<B: Backend>(viability: &Viability, backend: &B, notes: &m
         }
     }
     for nic in 0..viability.ports.len() {
-        let name = port_name(viability, nic);
+        let name = viability.port_name(nic);
         match viability.port(nic) {
             Ok(port) => working_port(viability, backend, nic, port, notes),
             Err(obstacle) => {
@@ -40,15 +40,6 @@ pub(super) fn diagnose<B: Backend>(viability: &Viability, backend: &B, notes: &m
         }
     }
     agreement(viability, notes);
-}
-
-/// `mlx5_0`, or `mlx5_0:2` for a later port.
-pub(super) fn port_name(viability: &Viability, nic: usize) -> String {
-    let nic = &viability.topology.nics()[nic];
-    match nic.port {
-        1 => nic.name.clone(),
-        port => format!("{}:{port}", nic.name),
-    }
 }
 
 /// Machines have spare ports without a cable, and containers get only some NICs. That fails the
@@ -87,7 +78,7 @@ fn working_port<B: Backend>(
     port: &WorkingPort,
     notes: &mut Notes,
 ) {
-    let name = port_name(viability, nic);
+    let name = viability.port_name(nic);
     let (facts, device) = (viability.facts(), &*port.address.nic);
     let known = facts.nics.iter().find(|known| known.name == device);
     let firmware = known.and_then(|known| known.firmware.as_deref());
@@ -181,7 +172,7 @@ fn cable_errors(name: &str, counters: &[(String, u64)], notes: &mut Notes) {
 fn agreement(viability: &Viability, notes: &mut Notes) {
     let ports = || {
         let ports = viability.ports.iter().enumerate();
-        ports.filter_map(|(nic, port)| Some((port.as_ref().ok()?, port_name(viability, nic))))
+        ports.filter_map(|(nic, port)| Some((port.as_ref().ok()?, viability.port_name(nic))))
     };
     let link_layers = group(ports().map(|(port, name)| (port.info.link_layer, name)));
     if link_layers.len() > 1 {
@@ -218,7 +209,7 @@ fn agreement(viability: &Viability, notes: &mut Notes) {
     });
     let rates = group(compared.filter_map(|nic| {
         let rate = f64::from(viability.port(nic).ok()?.info.rate_mbps) / 1e3;
-        Some((format!("{rate} Gb/s"), port_name(viability, nic)))
+        Some((format!("{rate} Gb/s"), viability.port_name(nic)))
     }));
     if rates.len() > 1 {
         notes.warn("port rates", list_groups(&rates), RATE_FIX);

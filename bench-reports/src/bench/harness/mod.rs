@@ -1,0 +1,101 @@
+//! Starting the ranks, and gathering what they measure.
+//!
+//! Ranks never touch the run file. Rank 0 sends each point as an [`Event`] the moment it has it, and
+//! a [`Collector`] on another thread keeps them, so whatever ends a run loses nothing measured.
+
+mod collector;
+mod context;
+mod hardware;
+mod machine;
+mod rank;
+mod sampling;
+mod seat;
+mod simulated;
+
+use std::sync::mpsc::Sender;
+
+use gdrkit::{Backend, job};
+use gdrkit_hw::Hardware;
+use gdrkit_sim::cluster::Cluster;
+
+pub use collector::{Collector, Event};
+pub use context::Context;
+pub use machine::describe_machine;
+pub(super) use rank::{CounterWatch, Rank};
+pub(super) use sampling::{SAMPLES, latency_point};
+pub(super) use seat::Seat;
+
+use super::{Options, What};
+
+/// A benchmark cannot start: a flag or an input is bad, or hardware is missing. It exits 2.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refusal(pub String);
+
+/// Where the ranks run.
+#[derive(Clone, Debug)]
+pub enum Place {
+    /// In this process, in virtual time.
+    Simulator {
+        /// The nodes, and the ranks on each.
+        cluster: Cluster,
+        /// What decides every open choice.
+        seed: u64,
+        /// Whether the checker watches.
+        check: bool,
+    },
+    /// On this machine, as one rank of a job, or with no peer given as several threads.
+    Hardware {
+        /// How to find the other ranks.
+        job: job::Settings,
+        /// How many ranks there are if there is no peer.
+        threads: usize,
+    },
+}
+
+/// Benchmarks to run, and where.
+#[derive(Clone, Debug)]
+pub struct Session {
+    /// The benchmarks. With none, it is as much of [`What::SUITE`] as the machine can run.
+    pub benchmarks: Vec<What>,
+    /// What they are asked.
+    pub options: Options,
+    /// Where they run.
+    pub place: Place,
+}
+
+impl Session {
+    /// Runs the benchmarks. Results and failures alike go to `events`.
+    pub fn run(&self, events: &Sender<Event>) {
+        match &self.place {
+            Place::Simulator {
+                cluster,
+                seed,
+                check,
+            } => simulated::run(self, cluster, *seed, *check, events),
+            Place::Hardware { job, threads } => hardware::run(self, job, *threads, events),
+        }
+    }
+
+    /// Whether this process is rank 0, which alone prints tables and writes files.
+    pub fn leads(&self) -> bool {
+        match &self.place {
+            Place::Simulator { .. } => true,
+            // Settings that are wrong are reported when the job is joined.
+            Place::Hardware { job, .. } => job.own_rank(Hardware::new().host()).unwrap_or(0) == 0,
+        }
+    }
+
+    fn is_suite(&self) -> bool {
+        self.benchmarks.is_empty()
+    }
+
+    /// The benchmarks that will be tried.
+    pub fn planned(&self) -> &[What] {
+        if self.is_suite() {
+            What::SUITE
+        } else {
+            &self.benchmarks
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! The benchmarks of `gdrkit bench`, and the harness that runs them.
+//!
+//! A benchmark is one function, generic over the backend, that runs on every rank that takes part
+//! and reports through its [`Context`]. [`What`] lists them. The harness starts the ranks, on
+//! the simulator or on hardware, and turns what rank 0 reports into a run file.
+
+mod catalogue;
+mod copy;
+mod harness;
+mod options;
+mod pairs;
+mod predict;
+mod verbs;
+
+pub use catalogue::What;
+pub use harness::{Collector, Context, Event, Place, Refusal, Session, describe_machine};
+pub use options::{Memory, Options, Sizes};
+pub use predict::{DEFAULT_MIN_SHARE_PCT, predict};

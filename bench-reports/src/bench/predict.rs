@@ -1,0 +1,205 @@
+//! What a run's points would be on a simulated cluster.
+
+use std::sync::mpsc;
+
+use anyhow::{Context, Result, bail, ensure};
+use gdrkit_sim::cluster::Cluster;
+
+use super::catalogue::Scope;
+use super::{Collector, Event, Memory, Options, Place, Session, Sizes, What};
+use crate::run_file::{Expectation, Measurement, Run, Tool};
+
+/// What `--min-share` is unless it is given.
+pub const DEFAULT_MIN_SHARE_PCT: f64 = 80.0;
+
+/// Runs each result of `run` again on `cluster`, and fills in its predicted times and bottlenecks.
+/// A result that cannot be run there gets a note that says why.
+///
+/// # Errors
+/// If `min_share_pct` is no percentage.
+pub fn predict(run: &mut Run, cluster: &Cluster, min_share_pct: f64) -> Result<()> {
+    ensure!(
+        min_share_pct >= 0.0,
+        "the least share cannot be {min_share_pct}%"
+    );
+    run.expectation = Some(Expectation {
+        cluster: cluster.name().to_owned(),
+        min_share_pct,
+    });
+    let mut results = std::mem::take(&mut run.results);
+    for result in &mut results {
+        let origin = result
+            .run
+            .and_then(|index| run.runs.get(index))
+            .unwrap_or(run);
+        if result.points.is_empty() && result.pairs.is_empty() {
+            continue;
+        }
+        match simulate(origin, result, cluster) {
+            Ok(predicted) => adopt(result, &predicted, min_share_pct),
+            Err(error) => result.notes.push(format!("not predicted: {error:#}")),
+        }
+    }
+    run.results = results;
+    Ok(())
+}
+
+fn simulate(origin: &Run, result: &Measurement, cluster: &Cluster) -> Result<Measurement> {
+    let what: What = result
+        .name
+        .parse()
+        .ok()
+        .with_context(|| format!("gdrkit has no benchmark {}", result.name))?;
+    let mut options = options(origin, result)?;
+    let mut cluster = layout(what, result, cluster)?;
+    if what.is_raw_verbs() && result.nodes == Some(1) {
+        // Both ends of a loopback are on one NIC.
+        options.gpus = vec![0];
+    }
+    if let Some(mtu) = setting::<u32>(result, "mtu")? {
+        cluster = cluster.with_nic(|nic| nic.mtu = nic.mtu.min(mtu));
+    }
+    let session = Session {
+        benchmarks: vec![what],
+        options,
+        place: Place::Simulator {
+            cluster,
+            seed: 1,
+            check: false,
+        },
+    };
+    let (events, received) = mpsc::channel();
+    session.run(&events);
+    let mut collector = Collector::default();
+    received
+        .try_iter()
+        .chain([Event::Finished])
+        .for_each(|event| collector.apply(event));
+    let run = collector.run;
+    let failures = run
+        .results
+        .iter()
+        .filter_map(|result| result.error.as_ref());
+    if let Some(why) = collector
+        .refusals
+        .iter()
+        .chain(failures)
+        .chain(&run.errors)
+        .chain(&run.findings)
+        .next()
+    {
+        bail!("{why}");
+    }
+    let direction = |result: &Measurement| result.settings.get("direction").cloned();
+    let mut alike = run
+        .results
+        .into_iter()
+        .filter(|other| direction(other) == direction(result));
+    alike.next().context("the cluster has no such path")
+}
+
+fn setting<T: std::str::FromStr>(result: &Measurement, name: &str) -> Result<Option<T>> {
+    let parse = |text: &String| {
+        text.parse()
+            .ok()
+            .with_context(|| format!("its {name} is `{text}`"))
+    };
+    result.settings.get(name).map(parse).transpose()
+}
+
+fn options(origin: &Run, result: &Measurement) -> Result<Options> {
+    let connection: Option<String> = setting(result, "connection")?;
+    if let Some(kind) = connection.filter(|kind| kind != "RC") {
+        bail!("only RC queue pairs are simulated, not {kind}");
+    }
+    let mut sizes: Vec<u64> = result
+        .points
+        .iter()
+        .map(|point| point.bytes)
+        .filter(|&bytes| bytes > 0)
+        .collect();
+    sizes.sort_unstable();
+    sizes.dedup();
+    ensure!(
+        sizes.last().is_some_and(|&bytes| bytes <= 1 << 40),
+        "it has no size from 1 byte to 1 TiB"
+    );
+    let of_machine = |name: &str| {
+        origin
+            .machine
+            .get(name)?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    };
+    let usual_memory = if origin.tool == Tool::Perftest {
+        Memory::Host
+    } else {
+        Memory::Gpu
+    };
+    let memory = result
+        .memory
+        .as_ref()
+        .and_then(|memory| memory.parse().ok());
+    let depth = setting(result, "depth")?.or(of_machine("tx-depth"));
+    Ok(Options {
+        sizes: Sizes::List(sizes),
+        memory: Some(memory.unwrap_or(usual_memory)),
+        data_type: setting(result, "type")?,
+        op: setting(result, "op")?.filter(|op| op != "none"),
+        root: setting::<i64>(result, "root")?.and_then(|root| root.try_into().ok()),
+        algorithm: setting(result, "algorithm")?,
+        lane: result.lane.clone(),
+        qps: setting::<u32>(result, "qps")?.map(|qps| qps.clamp(1, 1024)),
+        depth: depth.map(|depth: u32| depth.clamp(1, 8192)),
+        inline_bytes: setting(result, "inline")?.or(of_machine("inline")),
+        bidirectional: setting(result, "bidirectional")?.unwrap_or(false),
+        ..Options::default()
+    })
+}
+
+/// The cluster with as many ranks and nodes as the result had.
+fn layout(what: What, result: &Measurement, cluster: &Cluster) -> Result<Cluster> {
+    let (ranks, nodes) = (
+        result.ranks as usize,
+        result.nodes.map(|nodes| nodes as usize),
+    );
+    let (nodes, ranks_per_node) = match what.scope() {
+        Scope::One => (1, 1),
+        Scope::Two if nodes == Some(1) => (1, 2),
+        Scope::Two => (2, 1),
+        // Every pair of a healthy cluster is like one of two nodes.
+        Scope::All if what == What::Pairs => (nodes.unwrap_or(2).clamp(1, 2), 1),
+        Scope::All => {
+            ensure!(ranks > 0, "it does not say how many ranks took part");
+            let nodes = nodes.unwrap_or(ranks.div_ceil(cluster.topology().gpus().len()));
+            ensure!(
+                nodes > 0 && ranks.is_multiple_of(nodes),
+                "{ranks} ranks are not spread evenly over {nodes} nodes"
+            );
+            (nodes, ranks / nodes)
+        }
+    };
+    Ok(cluster
+        .clone()
+        .with_layout(Some(nodes), Some(ranks_per_node))?)
+}
+
+fn adopt(result: &mut Measurement, predicted: &Measurement, min_share_pct: f64) {
+    super::pairs::expect(result, predicted, min_share_pct);
+    for point in &mut result.points {
+        // A collective rounds a size down to whole elements.
+        let mut candidates = predicted.points.iter().rev();
+        let alike =
+            candidates.find(|other| other.bytes <= point.bytes && other.bytes > point.bytes / 2);
+        if let Some(alike) = alike {
+            point.predicted_time_us = Some(alike.time_us);
+            point.bottleneck.clone_from(&alike.bottleneck);
+        }
+    }
+    if result.limit_gb_per_s.is_none() {
+        result.limit_gb_per_s = predicted.limit_gb_per_s;
+        result.limit_name.clone_from(&predicted.limit_name);
+    }
+}

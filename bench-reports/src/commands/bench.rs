@@ -1,0 +1,401 @@
+//! `gdrkit bench`.
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::value_parser;
+use gdrkit::job::{self, Rendezvous};
+use gdrkit::nic::NicSettings;
+use gdrkit_sim::cluster::Cluster;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::{Status, percentage};
+use crate::bench::{self, Collector, Event, Memory, Options, Place, Session, Sizes, What};
+use crate::output::{self, Outputs};
+use crate::run_file::Run;
+use crate::{size, table};
+
+/// Measure bandwidth, latency, the allocator or collectives, on this hardware or a simulated cluster
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The benchmarks; none means a short suite
+    what: Vec<What>,
+    #[command(flatten)]
+    outputs: Outputs,
+    /// Predict each point on this simulated cluster, and fail those below --min-share of it
+    #[arg(long, value_name = "CLUSTER")]
+    expect: Option<PathBuf>,
+    /// The least share of the predicted speed, in percent
+    #[arg(long, value_name = "PCT", requires = "expect", value_parser = percentage, default_value_t = bench::DEFAULT_MIN_SHARE_PCT)]
+    min_share: f64,
+    #[command(flatten)]
+    work: WorkArgs,
+    #[command(flatten)]
+    sim: SimArgs,
+    #[command(flatten)]
+    devices: DeviceArgs,
+    #[command(flatten)]
+    peers: PeerArgs,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "What is measured")]
+struct WorkArgs {
+    /// The first size; K, M and G are powers of 1024
+    #[arg(short = 'b', long, value_name = "MIN", value_parser = size::parse)]
+    min_bytes: Option<u64>,
+    /// The last size
+    #[arg(short = 'e', long, value_name = "MAX", value_parser = size::parse)]
+    max_bytes: Option<u64>,
+    /// From each size to the next [default: 2, and 4 in the suite]
+    #[arg(short, long, value_parser = value_parser!(u64).range(2..))]
+    factor: Option<u64>,
+    /// Timed operations at each size [default: as many as fill about 0.1 s]
+    #[arg(short = 'n', long, value_parser = value_parser!(u64).range(1..=MAX_ITERATIONS))]
+    iters: Option<u64>,
+    /// Untimed operations before them
+    #[arg(short, long, value_parser = value_parser!(u64).range(..=MAX_ITERATIONS))]
+    warmup: Option<u64>,
+    /// A collective's element type, as nccl-tests names it
+    #[arg(short, long, value_name = "TYPE")]
+    datatype: Option<String>,
+    /// A collective's reduction, as nccl-tests names it
+    #[arg(short, long)]
+    op: Option<String>,
+    /// The root of a broadcast or reduce
+    #[arg(short, long)]
+    root: Option<usize>,
+    /// A collective's algorithm
+    #[arg(long, value_name = "NAME")]
+    algorithm: Option<String>,
+    /// Where the buffers are [default: gpu]
+    #[arg(long, ignore_case = true)]
+    memory: Option<Memory>,
+    /// The channel's lane; without this, a benchmark that was to use GPUDirect RDMA and cannot fails
+    #[arg(long, value_name = "NAME")]
+    lane: Option<String>,
+    /// The allocation trace for `workspace` to replay
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Queue pairs for each connection
+    #[arg(long, value_name = "Q", value_parser = value_parser!(u32).range(1..=1024))]
+    qps: Option<u32>,
+    /// Requests in flight on each queue pair of write-, send- and read-bw [default: 128]
+    #[arg(long, value_parser = value_parser!(u32).range(1..=8192))]
+    depth: Option<u32>,
+    /// The longest message that is posted inline, from host memory [default: 0, and 220 for latency]
+    #[arg(long, value_name = "BYTES")]
+    inline: Option<u32>,
+    /// Send both ways at once, and add the two rates
+    #[arg(long)]
+    bidirectional: bool,
+}
+
+const MAX_ITERATIONS: u64 = 1_000_000_000;
+/// More than any GPU holds.
+const MAX_BYTES: u64 = 1 << 40;
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "The simulator")]
+struct SimArgs {
+    /// Simulate a preset (h100-ndr, a100-hdr, v100-edr, pcie-roce), NCCL topology XML, saved
+    /// `nvidia-smi topo -m` output or a TOML description
+    #[arg(long, value_name = "CLUSTER", conflicts_with_all = ["rendezvous", "rank", "ranks"])]
+    sim: Option<PathBuf>,
+    /// How many nodes to simulate [default: 2]
+    #[arg(long, value_name = "N")]
+    nodes: Option<usize>,
+    /// Ranks on each node; on hardware with no peers given, threads [default: all GPUs; 2 threads]
+    #[arg(long, value_name = "G")]
+    gpus_per_node: Option<usize>,
+    /// What decides every choice that hardware leaves open [default: GDRKIT_SEED, or 1]
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
+    /// Turn the checker off; payloads are verified all the same
+    #[arg(long)]
+    no_check: bool,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Devices")]
+struct DeviceArgs {
+    /// The NIC of each rank of a node, such as mlx5_0,mlx5_1:2 [default: the GPU's nearest]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    nic: Vec<String>,
+    /// The GPU of each rank of a node, such as 0,4 [default: its rank within the node]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    gpu: Vec<usize>,
+    /// The GID table's entry [default: a routable RoCE v2 one]
+    #[arg(long, value_name = "I")]
+    gid_index: Option<u8>,
+    /// A limit on the path MTU
+    #[arg(long, value_name = "BYTES", value_parser = ["256", "512", "1024", "2048", "4096"])]
+    mtu: Option<String>,
+}
+
+/// How the processes of a job find each other where no launcher says.
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Several processes (torchrun, mpirun and srun are recognised)")]
+pub struct PeerArgs {
+    /// Where rank 0 listens, or a file that all ranks can see
+    #[arg(long, value_name = "HOST:PORT|FILE")]
+    rendezvous: Option<Rendezvous>,
+    /// This process's rank
+    #[arg(long, value_name = "R", requires = "ranks")]
+    rank: Option<usize>,
+    /// How many processes there are
+    #[arg(long, value_name = "N", requires = "rank")]
+    ranks: Option<usize>,
+    /// The network interface for the ranks' sockets
+    #[arg(long, value_name = "NAME")]
+    iface: Option<String>,
+    /// Seconds that any one wait for a peer may take [default: GDRKIT_TIMEOUT, or 120]
+    #[arg(long, value_name = "S", value_parser = seconds)]
+    timeout: Option<Duration>,
+}
+
+impl PeerArgs {
+    /// The settings for joining the job.
+    pub fn settings(&self) -> job::Settings {
+        job::Settings {
+            rank: self.rank,
+            ranks: self.ranks,
+            rendezvous: self.rendezvous.clone(),
+            interface: self.iface.clone(),
+            timeout: self.timeout,
+            ..job::Settings::default()
+        }
+    }
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    let seconds: f64 = text.parse()?;
+    ensure!(
+        (0.001..=1e6).contains(&seconds),
+        "expected 0.001 to 1000000 seconds"
+    );
+    Ok(Duration::from_secs_f64(seconds))
+}
+
+/// A flag's value, or else that of an environment variable.
+fn or_variable<T>(flag: Option<T>, name: &str, parse: fn(&str) -> Result<T>) -> Result<Option<T>> {
+    let text = std::env::var(name).ok().filter(|_| flag.is_none());
+    let read = |text: String| parse(text.trim()).with_context(|| format!("{name} is `{text}`"));
+    Ok(flag.or(text.map(read).transpose()?))
+}
+
+impl Args {
+    fn options(&self) -> Result<Options> {
+        let (work, devices) = (&self.work, &self.devices);
+        let (min, max) = (work.min_bytes, work.max_bytes);
+        for bytes in min.into_iter().chain(max) {
+            ensure!(
+                (1..=MAX_BYTES).contains(&bytes),
+                "-b and -e take sizes from 1 byte to 1 TiB, not {bytes}"
+            );
+        }
+        if let (Some(min), Some(max)) = (min, max) {
+            ensure!(min <= max, "-b {min} is above -e {max}");
+        }
+        let factor = work
+            .factor
+            .unwrap_or(if self.what.is_empty() { 4 } else { 2 });
+        let mut nic_settings = NicSettings {
+            gid_index: devices.gid_index,
+            ..NicSettings::default()
+        };
+        if let Some(mtu) = &devices.mtu {
+            nic_settings.max_mtu_bytes = mtu.parse()?;
+        }
+        Ok(Options {
+            sizes: Sizes::Sweep { min, max, factor },
+            iterations: work.iters,
+            warmup: work.warmup,
+            data_type: work.datatype.clone(),
+            op: work.op.clone(),
+            root: work.root,
+            algorithm: work.algorithm.clone(),
+            memory: work.memory,
+            lane: work.lane.clone(),
+            trace: work.trace.clone(),
+            qps: work.qps,
+            depth: work.depth,
+            inline_bytes: work.inline,
+            bidirectional: work.bidirectional,
+            interface: self.peers.iface.clone(),
+            nics: devices.nic.clone(),
+            gpus: devices.gpu.clone(),
+            nic_settings,
+            timeout: or_variable(self.peers.timeout, "GDRKIT_TIMEOUT", seconds)?
+                .unwrap_or(Options::default().timeout),
+        })
+    }
+
+    fn place(&self) -> Result<Place> {
+        let args = &self.sim;
+        let Some(name) = &args.sim else {
+            let threads = args.gpus_per_node.unwrap_or(2);
+            ensure!(
+                (1..=256).contains(&threads),
+                "--gpus-per-node takes 1 to 256"
+            );
+            let job = self.peers.settings();
+            return Ok(Place::Hardware { job, threads });
+        };
+        Ok(Place::Simulator {
+            cluster: Cluster::load(name)?.with_layout(args.nodes, args.gpus_per_node)?,
+            seed: or_variable(args.seed, "GDRKIT_SEED", |text| Ok(text.parse()?))?.unwrap_or(1),
+            check: !args.no_check,
+        })
+    }
+}
+
+/// Runs the benchmarks, prints each table as it is ready, and writes the files.
+pub fn run(args: Args) -> Result<Status> {
+    let session = Session {
+        benchmarks: args.what.clone(),
+        options: args.options()?,
+        place: args.place()?,
+    };
+    let expected = args.expect.as_ref().map(Cluster::load).transpose()?;
+    let leads = session.leads();
+    if leads {
+        let inputs = [&args.sim.sim, &args.expect, &args.work.trace];
+        let inputs: Vec<&Path> = inputs.into_iter().filter_map(Option::as_deref).collect();
+        output::check_all(&args.outputs.paths().collect::<Vec<_>>(), &inputs)?;
+    }
+    let mut run = Run::start();
+    if let Place::Simulator { cluster, seed, .. } = &session.place {
+        (run.simulated, run.seed) = (true, Some(*seed));
+        run.cluster = Some(cluster.name().to_owned());
+        run.assumptions = cluster.assumptions().to_vec();
+    }
+
+    // Predictions change the tables, so then they are printed at the end.
+    let mut display = Display::new(&args.outputs, &session, expected.is_none());
+    let mut collector = collect(session, Collector::new(run), &mut display)?;
+    if !leads {
+        return follower_status(&collector);
+    }
+    if collector.has_results() || collector.run.failed() {
+        if let Some(cluster) = &expected {
+            bench::predict(&mut collector.run, cluster, args.min_share)?;
+        }
+        collector.run.errors.extend_from_slice(&collector.refusals);
+        collector.run.finish();
+        display.print_new_results(&collector.run);
+        args.outputs.print(table::summary(&collector.run));
+        args.outputs.write(&collector.run)?;
+    }
+    refuse_if_asked(&collector)?;
+    Ok(Status::failed_if(collector.run.failed()))
+}
+
+/// Runs the session on a thread of its own, until it ends or a signal comes.
+fn collect(session: Session, mut collector: Collector, display: &mut Display) -> Result<Collector> {
+    let (events, received) = mpsc::channel();
+    let signals = events.clone();
+    ctrlc::set_handler(move || drop(signals.send(Event::Interrupted)))
+        .context("cannot catch Ctrl-C")?;
+    std::thread::spawn(move || {
+        let ran = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| session.run(&events)));
+        if ran.is_err() {
+            let (error, stopped) = ("gdrkit panicked".to_owned(), true);
+            let _ = events.send(Event::Failed { error, stopped });
+        }
+        let _ = events.send(Event::Finished);
+    });
+    for event in received {
+        let last = matches!(event, Event::Finished | Event::Interrupted);
+        display.before(&event, &collector);
+        collector.apply(event);
+        if last {
+            break;
+        }
+    }
+    display.progress.finish_and_clear();
+    Ok(collector)
+}
+
+fn refuse_if_asked(collector: &Collector) -> Result<()> {
+    if collector.refusals.is_empty() {
+        return Ok(());
+    }
+    let reasons = collector.refusals.join("\n  ");
+    if collector.lacks_hardware && !collector.run.simulated {
+        bail!(
+            "hardware is missing:\n  {reasons}\nAdd `--sim h100-ndr` to run on a simulated cluster, \
+             or see `gdrkit doctor`."
+        );
+    }
+    bail!("{reasons}")
+}
+
+/// A rank other than 0 has only its own errors to tell.
+fn follower_status(collector: &Collector) -> Result<Status> {
+    for error in &collector.run.errors {
+        output::note(format_args!("gdrkit: {error}"));
+    }
+    refuse_if_asked(collector)?;
+    Ok(Status::failed_if(collector.run.failed()))
+}
+
+/// The terminal: a progress line on standard error, and the tables.
+struct Display<'a> {
+    outputs: &'a Outputs,
+    progress: ProgressBar,
+    as_they_come: bool,
+    printed: Option<usize>,
+}
+
+impl<'a> Display<'a> {
+    fn new(outputs: &'a Outputs, session: &Session, as_they_come: bool) -> Self {
+        let style = ProgressStyle::with_template("{spinner} {elapsed} {prefix} {wide_msg}");
+        let progress = if session.leads() {
+            ProgressBar::new_spinner()
+        } else {
+            ProgressBar::hidden()
+        };
+        progress.set_style(style.expect("the template is fixed"));
+        progress.enable_steady_tick(Duration::from_millis(250));
+        Self {
+            outputs,
+            progress,
+            as_they_come,
+            printed: None,
+        }
+    }
+
+    fn before(&mut self, event: &Event, collector: &Collector) {
+        match event {
+            Event::Start(_) | Event::Begin(_) if self.as_they_come && collector.has_results() => {
+                self.print_new_results(&collector.run);
+            }
+            Event::Point(point) => {
+                let (bytes, rate) = (size::format(point.bytes), point.gb_per_s);
+                self.progress
+                    .set_message(format!("{bytes}: {rate:.2} GB/s"));
+            }
+            Event::Progress(text) => self.progress.set_message(text.clone()),
+            _ => {}
+        }
+        if let Event::Start(what) = event {
+            self.progress.set_prefix(what.to_string());
+            self.progress.set_message("");
+        }
+    }
+
+    fn print_new_results(&mut self, run: &Run) {
+        self.progress.suspend(|| {
+            if self.printed.is_none() {
+                self.outputs.print(table::heading(run));
+            }
+            for result in &run.results[self.printed.unwrap_or(0)..] {
+                self.outputs.print(table::result(run, result));
+            }
+        });
+        self.printed = Some(run.results.len());
+    }
+}
