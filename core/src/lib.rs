@@ -19,6 +19,7 @@ pub mod backend;
 pub mod channel;
 #[cfg(any(test, feature = "mock"))]
 pub mod mock;
+pub mod collective;
 pub mod job;
 pub mod memory;
 pub mod nic;

@@ -81,6 +81,7 @@ pub(super) struct Call {
     pub on_gpu: bool,
     /// Set only where it changes the messages.
     pub in_place: bool,
+    pub is_preparation: bool,
 }
 
 impl Call {
@@ -93,6 +94,7 @@ impl Call {
             algorithm: Algorithm::Auto,
             on_gpu: false,
             in_place: false,
+            is_preparation: false,
         }
     }
 
@@ -103,13 +105,22 @@ impl Call {
         Some((name, [ours, theirs]))
     }
 
-    fn fields(&self) -> [(&'static str, String); 8] {
+    fn fields(&self) -> [(&'static str, String); 9] {
         fn text(value: Option<impl ToString>) -> String {
             value.map_or_else(String::new, |value| value.to_string())
         }
         let unit = self.arithmetic.map_or("bytes", |_| "elements");
         [
             ("operation", self.operation.to_string()),
+            (
+                "purpose",
+                if self.is_preparation {
+                    "prepare"
+                } else {
+                    "run"
+                }
+                .into(),
+            ),
             ("type", text(self.arithmetic.map(|it| it.0))),
             ("reduction", text(self.arithmetic.map(|it| it.1))),
             ("count", format!("{} {unit}", self.count)),

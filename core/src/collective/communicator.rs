@@ -47,6 +47,8 @@ pub struct Communicator<B: Backend> {
     pub(super) tickets: u64,
     /// How many of them every rank takes part in.
     pub(super) collectives: u64,
+    /// Whether [`prepare`](Self::prepare) is running.
+    pub(super) is_preparing: bool,
     pub(super) memory: Memory<B>,
     pub(super) family: Arc<Family<B>>,
 }
@@ -194,6 +196,7 @@ impl<B: Backend> Communicator<B> {
             ledger,
             tickets: 0,
             collectives: 0,
+            is_preparing: false,
             memory,
             family,
         }
@@ -323,11 +326,21 @@ impl<B: Backend> Communicator<B> {
         cause
     }
 
+    /// Within `calls`, an operation only opens its connections and registers its memory, and leaves
+    /// its buffers as they are. That takes milliseconds out of its first real run. Every rank
+    /// prepares the same calls.
+    pub fn prepare<T>(&mut self, calls: impl FnOnce(&mut Self) -> T) -> T {
+        let was_preparing = std::mem::replace(&mut self.is_preparing, true);
+        let outcome = calls(self);
+        self.is_preparing = was_preparing;
+        outcome
+    }
+
     /// Registers a buffer with the NICs now, so that its first operation does not.
     ///
     /// # Errors
     /// If a NIC cannot register it, so that its transfers would be staged.
-    pub fn register(&self, buffer: &Buffer<B>) -> crate::channel::Result<()> {
+    pub fn register(&self, buffer: &Buffer<B>) -> Result<(), crate::channel::Error> {
         self.endpoint().register(buffer)
     }
 

@@ -379,13 +379,13 @@ impl<B: Backend> Communicator<B> {
             scratch_bytes: self.scratch(on_gpu).len(),
         };
         let call = Call {
-            operation,
             arithmetic,
             count: len / element_bytes,
             root,
             algorithm,
             on_gpu,
             in_place: in_place && collective == Collective::AllToAll,
+            ..Call::new(operation)
         };
         Ok((request, call))
     }

@@ -46,7 +46,7 @@ impl<B: Backend> Communicator<B> {
         &mut self,
         origin: Origin,
         call: Option<Call>,
-        schedule: Schedule,
+        mut schedule: Schedule,
         mut operands: Operands<'_, B>,
         stream: Option<&Stream<B>>,
     ) -> Result<Work<B>> {
@@ -60,7 +60,23 @@ impl<B: Backend> Communicator<B> {
             .each()
             .any(|(it, _)| matches!(it.kind(), MemoryKind::Gpu(_)));
         let arithmetic = call.and_then(|call| call.arithmetic);
-        let call = call.map(|call| (self.collectives, call));
+        let is_preparation = self.is_preparing;
+        if is_preparation {
+            schedule = schedule.into_greetings();
+            for buffer in operands.each().map(|it| it.0).chain([self.scratch(on_gpu)]) {
+                // What a NIC refuses is staged.
+                drop(self.register(buffer));
+            }
+        }
+        let call = call.map(|call| {
+            (
+                self.collectives,
+                Call {
+                    is_preparation,
+                    ..call
+                },
+            )
+        });
         let order = Order {
             origin,
             call,
@@ -103,8 +119,10 @@ impl<B: Backend> Communicator<B> {
     ) -> Result<Work<B>> {
         self.admit(&mut operands, stream)
             .map_err(|cause| origin.error(cause))?;
+        let is_preparing = self.is_preparing;
         let copy = |target: &mut Buffer<B>, source: &Buffer<B>| {
             let copied = match stream {
+                _ if is_preparing => Ok(()),
                 Some(stream) => stream.copy(target, source),
                 None => target.copy_from(source),
             };

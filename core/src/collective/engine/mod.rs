@@ -122,7 +122,8 @@ impl<B: Backend> Engine<B> {
             .channel
             .clone()
             .listen(job.address())
-            .token(job.secret());
+            .token(job.secret())
+            .flush_for_waiting_work();
         let endpoint = Endpoint::new(backend, channel.timeout(timeout));
         Ok(Self {
             backend: backend.clone(),

@@ -14,6 +14,8 @@ mod team;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
+
 pub use plan::Algorithm;
 pub(super) use plan::{Collective, Request};
 pub(super) use step::{Area, At, Direction, Local, Round, Transfer};
@@ -120,6 +122,27 @@ impl Schedule {
             workers: vec![Worker::new(0, 0, At::SCRATCH)],
             depth: 1,
         }
+    }
+
+    /// Shows every transfer to `visit`, one worker's after another's.
+    pub fn for_each_transfer(mut self, mut visit: impl FnMut(&Transfer)) {
+        let mut round = Round::default();
+        for worker in 0..self.workers() {
+            while self.next(worker, &mut round, |_| {}) != Next::Finished {
+                round.transfers.iter().for_each(&mut visit);
+            }
+        }
+    }
+
+    /// One empty message in place of all that go the same way between the same two ranks.
+    pub fn into_greetings(self) -> Self {
+        let mut ways = BTreeSet::new();
+        self.for_each_transfer(|it| ways.extend([(it.peer, it.direction)]));
+        let mut round = Round::default();
+        for (peer, direction) in ways {
+            round.transfer(direction, peer, At::SCRATCH, 0);
+        }
+        Self::listed(vec![round])
     }
 
     pub fn workers(&self) -> usize {

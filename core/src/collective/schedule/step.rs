@@ -38,7 +38,7 @@ impl At {
 }
 
 /// Which way a [`Transfer`] goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Direction {
     Send,
     Receive,

@@ -323,18 +323,9 @@ proptest! {
 
 /// Everything that one rank sends, with its workers run one after another.
 fn sends(shape: &Shape, request: &Request) -> Vec<Transfer> {
-    let (mut schedule, mut round) = (Schedule::new(shape, request), Round::default());
     let mut sends = Vec::new();
-    for worker in 0..schedule.workers() {
-        while schedule.next(worker, &mut round, |_| {}) != Next::Finished {
-            sends.extend(
-                round
-                    .transfers
-                    .iter()
-                    .filter(|it| it.direction == Direction::Send),
-            );
-        }
-    }
+    Schedule::new(shape, request).for_each_transfer(|&it| sends.push(it));
+    sends.retain(|it| it.direction == Direction::Send);
     sends
 }
 
