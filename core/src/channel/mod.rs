@@ -37,6 +37,8 @@ mod error;
 mod handle;
 mod region;
 mod report;
+#[cfg(feature = "conformance")]
+pub mod scenarios;
 mod shared;
 mod transfer;
 mod wire;
