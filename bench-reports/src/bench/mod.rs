@@ -5,6 +5,7 @@
 //! the simulator or on hardware, and turns what rank 0 reports into a run file.
 
 mod catalogue;
+mod collective;
 mod copy;
 mod harness;
 mod options;

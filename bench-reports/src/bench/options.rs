@@ -62,6 +62,8 @@ pub struct Options {
     pub op: Option<String>,
     /// `--root`.
     pub root: Option<usize>,
+    /// `-z`.
+    pub blocking: bool,
     /// `--algorithm`.
     pub algorithm: Option<String>,
     /// `--memory`.
@@ -103,6 +105,7 @@ impl Default for Options {
             data_type: None,
             op: None,
             root: None,
+            blocking: false,
             algorithm: None,
             memory: None,
             lane: None,

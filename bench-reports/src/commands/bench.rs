@@ -67,7 +67,10 @@ struct WorkArgs {
     /// The root of a broadcast or reduce
     #[arg(short, long)]
     root: Option<usize>,
-    /// A collective's algorithm
+    /// Synchronise the stream after each collective, not only after the last
+    #[arg(short = 'z', long)]
+    blocking: bool,
+    /// A collective's algorithm: auto, ring, logarithmic or hierarchical
     #[arg(long, value_name = "NAME")]
     algorithm: Option<String>,
     /// Where the buffers are [default: gpu]
@@ -216,6 +219,7 @@ impl Args {
             data_type: work.datatype.clone(),
             op: work.op.clone(),
             root: work.root,
+            blocking: work.blocking,
             algorithm: work.algorithm.clone(),
             memory: work.memory,
             lane: work.lane.clone(),
