@@ -1,0 +1,1 @@
+//! libibverbs' C interface on the simulator's NICs.
