@@ -1,0 +1,14 @@
+//! Simulated memory: sparse contents, in stores that processes map.
+//!
+//! A [`Store`] is physical memory. A [`Mapping`] puts it at an address, and a NIC's registration
+//! keeps hold of mappings, so that it goes on using the old pages after a free (G7, M7).
+
+mod chunk;
+mod data;
+mod range_map;
+mod space;
+
+pub(crate) use chunk::Chunk;
+pub(crate) use data::{Data, Taint};
+pub(crate) use range_map::{RangeMap, Splittable};
+pub(crate) use space::{Mapping, PAGE_BYTES, Piece, Pieces, Source, Space, Store, load, store};

@@ -1,0 +1,226 @@
+//! Memory registration, and the checks on every key (V38, V40).
+
+use std::collections::VecDeque;
+
+use gdrkit::backend::Span;
+use gdrkit::backend::verbs::{Access, Keys, LocalKey, RemoteKey, Sge};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::context::require;
+use super::{Context, Environment, Object, Refusal, Segment, Violation};
+use crate::FindingKind;
+
+/// Sets a remote key apart from its local one, so that a mix-up fails here as on some NICs.
+const REMOTE_KEY_BIT: u32 = 1 << 31;
+/// How many deregistered keys are remembered, to explain a later use.
+const REMEMBERED_KEYS: usize = 256;
+
+pub(super) type Segments<'a, E> = SmallVec<[Segment<'a, E>; 1]>;
+
+struct Region<E: Environment> {
+    domain: usize,
+    span: Span,
+    access: Access,
+    /// What keeps the NIC from its memory.
+    obstacle: Option<&'static str>,
+    pin: E::Pin,
+    origin: E::Origin,
+}
+
+struct EndedRegion<Origin> {
+    key: u32,
+    registered: Origin,
+    deregistered: Origin,
+}
+
+pub(super) struct Regions<E: Environment> {
+    live: FxHashMap<u32, Region<E>>,
+    ended: VecDeque<EndedRegion<E::Origin>>,
+}
+
+impl<E: Environment> Default for Regions<E> {
+    fn default() -> Self {
+        Self {
+            live: FxHashMap::default(),
+            ended: VecDeque::new(),
+        }
+    }
+}
+
+/// Why a key does not open a range, as a finding to which the caller adds the request.
+pub(super) type Denial<E> = Box<Violation<<E as Environment>::Origin>>;
+
+impl<E: Environment> Regions<E> {
+    pub fn objects(&self) -> Vec<(Object, E::Origin)> {
+        let mut keys: Vec<u32> = self.live.keys().copied().collect();
+        keys.sort_unstable();
+        let object = |key| (Object::Region(key), self.live[&key].origin);
+        keys.into_iter().map(object).collect()
+    }
+
+    pub fn domain(&self, key: u32) -> usize {
+        self.live[&key].domain
+    }
+
+    /// The first `len` bytes of a scatter/gather list.
+    pub fn local(
+        &self,
+        domain: usize,
+        sges: &[Sge],
+        mut len: u64,
+        rights: Access,
+    ) -> Result<Segments<'_, E>, Denial<E>> {
+        let mut segments = Segments::new();
+        for sge in sges {
+            let span = sge.span.ptr.span(sge.span.len.min(len));
+            len -= span.len;
+            if !span.is_empty() {
+                segments.push(self.open(domain, sge.key.0, span, rights)?);
+            }
+        }
+        Ok(segments)
+    }
+
+    /// The range that a peer names. An empty one is not checked (V14).
+    pub fn remote(
+        &self,
+        domain: usize,
+        key: RemoteKey,
+        span: Span,
+        rights: Access,
+    ) -> Result<Segments<'_, E>, Denial<E>> {
+        if span.is_empty() {
+            return Ok(Segments::new());
+        }
+        let segment = self.open(domain, key.0 ^ REMOTE_KEY_BIT, span, rights)?;
+        Ok(Segments::from_buf([segment]))
+    }
+
+    fn open(
+        &self,
+        domain: usize,
+        key: u32,
+        span: Span,
+        rights: Access,
+    ) -> Result<Segment<'_, E>, Denial<E>> {
+        let Some(region) = self.live.get(&key) else {
+            return Err(Box::new(self.unknown_key(key, span)));
+        };
+        let reason = if region.domain != domain {
+            "its region is in another protection domain".to_owned()
+        } else if !region.span.contains(span) {
+            format!("its region covers only {:?}", region.span)
+        } else if !region.access.contains(rights) {
+            format!("its region lacks {rights:?}")
+        } else if let Some(obstacle) = region.obstacle {
+            obstacle.to_owned()
+        } else {
+            return Ok(Segment {
+                pin: &region.pin,
+                span,
+                relaxed: region.access.contains(Access::RELAXED_ORDERING),
+            });
+        };
+        let summary = format!("the key does not open {span:?}: {reason}");
+        let violation = Violation::new(FindingKind::FailedRequest, summary);
+        Err(Box::new(
+            violation.with("the region was registered", region.origin),
+        ))
+    }
+
+    #[cold]
+    fn unknown_key(&self, key: u32, span: Span) -> Violation<E::Origin> {
+        if let Some(ended) = self.ended.iter().rfind(|ended| ended.key == key) {
+            let summary =
+                format!("a request reaches {span:?} with the key of a deregistered region");
+            return Violation::new(FindingKind::StaleKey, summary)
+                .with("the region was registered", ended.registered)
+                .with("it was deregistered", ended.deregistered);
+        }
+        let reason = match self.live.contains_key(&(key ^ REMOTE_KEY_BIT)) {
+            true => "a region's local and remote keys were mixed up",
+            false => "no region of this NIC has it",
+        };
+        let summary = format!("the key does not open {span:?}: {reason}");
+        Violation::new(FindingKind::FailedRequest, summary)
+    }
+}
+
+impl<E: Environment> Context<E> {
+    /// Whether a registration would be accepted, before any page is pinned for it.
+    pub fn check_registration(&self, span: Span, access: Access) -> Result<(), Refusal> {
+        self.device.alive()?;
+        require(!span.is_empty(), "a region needs at least one byte")?;
+        let writable = access.contains(Access::LOCAL_WRITE)
+            || !access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+        require(
+            writable,
+            "remote write and atomic rights need LOCAL_WRITE too",
+        )
+    }
+
+    /// Registers pinned pages under `key`, which is unused and below 2³¹.
+    pub fn register(
+        &mut self,
+        env: &E,
+        domain: usize,
+        key: u32,
+        (span, pin): (Span, E::Pin),
+        access: Access,
+    ) -> Keys {
+        let region = Region {
+            domain,
+            span,
+            access,
+            obstacle: None,
+            pin,
+            origin: env.origin(),
+        };
+        self.device.regions.live.insert(key, region);
+        Keys {
+            local: LocalKey(key),
+            remote: RemoteKey(key ^ REMOTE_KEY_BIT),
+        }
+    }
+
+    /// Makes every access to a region fail, for a reason that registration does not see (G14).
+    pub fn obstruct(&mut self, key: u32, obstacle: &'static str) {
+        if let Some(region) = self.device.regions.live.get_mut(&key) {
+            region.obstacle = Some(obstacle);
+        }
+    }
+
+    pub(super) fn deregister(&mut self, env: &mut E, key: u32) -> Option<E::Pin> {
+        let regions = &mut self.device.regions;
+        let region = regions.live.remove(&key)?;
+        if regions.ended.len() == REMEMBERED_KEYS {
+            regions.ended.pop_front();
+        }
+        regions.ended.push_back(EndedRegion {
+            key,
+            registered: region.origin,
+            deregistered: env.origin(),
+        });
+        let users = self
+            .qps
+            .values()
+            .filter_map(|qp| Some((qp.number, qp.unpolled_use(key)?)));
+        if let Some((qp, posted)) = users.min_by_key(|&(qp, _)| qp) {
+            let summary = format!(
+                "{:?} is deregistered while a request still uses it",
+                region.span
+            );
+            env.report(
+                Violation::new(FindingKind::DeregisteredInFlight, summary)
+                    .with(format!("the request was posted on queue pair {qp}"), posted)
+                    .with(
+                        "the region is deregistered before its completion is polled",
+                        env.origin(),
+                    )
+                    .with("the region was registered", region.origin),
+            );
+        }
+        Some(region.pin)
+    }
+}

@@ -1,0 +1,473 @@
+//! The NIC model's environment: memory, and the order that the checker may assume (V22 to V27).
+//!
+//! A queue pair is not a sequence. It has four lanes, each in order within itself: the sources it
+//! has read and the answers it has stored, as a requester; and as a responder the bytes it has
+//! placed and the reads it has served. Every other edge is written out in [`World::party`].
+
+use std::rc::{Rc, Weak};
+
+use gdrkit::backend::gpu::MemoryKind;
+use gdrkit::backend::verbs::{Operation, PeerAddress};
+use gdrkit::backend::{Errno, Span};
+
+use super::finding;
+use super::pinning::Pin;
+use crate::FindingKind;
+use crate::checker::{Actor, Clock, Knowledge, Lane, Mode, Party, Role};
+use crate::fabric::{Picos, Place};
+use crate::finding::Site;
+use crate::memory::{Data, Pieces, Taint, load, store};
+use crate::nic::{
+    Completed, Dma, DmaRole, Environment, Packet, Refusal, Segment, Sent, Timer, Violation,
+};
+use crate::world::{Event, World};
+
+/// Bytes on their way, and the GPU that they came from, if one.
+#[derive(Clone)]
+pub(crate) struct Payload {
+    pub(super) data: Data,
+    pub(super) place: Option<Place>,
+}
+
+/// A post, a reply or a completion, with what comes before it.
+#[derive(Default)]
+pub(crate) struct Stamp {
+    pub(super) clock: Clock,
+    pub(super) site: Option<Site>,
+    pub(super) issued: u64,
+    pub(super) process: u32,
+}
+
+/// Absent without the checker.
+pub(super) type Note = Option<Rc<Stamp>>;
+
+#[derive(Default)]
+pub(crate) struct Watch {
+    sourced: Rc<Lane>,
+    fetched: Rc<Lane>,
+    placed: Rc<Lane>,
+    served: Rc<Lane>,
+    /// The furthest of its own requests that has touched memory.
+    requested: u64,
+    /// How many of the peer's requests it has executed, and how many had been at the last fence.
+    executed: u64,
+    fenced: u64,
+    /// The post of the peer's latest request.
+    sender: Note,
+    /// What the peer's reads and atomics have learnt: flags that they saw, and flushes.
+    learnt: Clock,
+    /// Whether the latest request's answer proves that earlier writes have landed.
+    answers_with_data: bool,
+    /// The GPUs that know of `fetched` and of `placed`.
+    gpus_written: [u64; 2],
+}
+
+pub(super) fn name_of(operation: Operation) -> &'static str {
+    match operation {
+        Operation::Send | Operation::SendWithImmediate(_) => "a send",
+        Operation::Write(_) | Operation::WriteWithImmediate(..) => "an RDMA write",
+        Operation::Read(_) => "an RDMA read",
+        Operation::FetchAdd { .. } | Operation::CompareSwap { .. } => "an atomic",
+    }
+}
+
+fn note(clock: Clock) -> Note {
+    Some(Rc::new(Stamp {
+        clock,
+        ..Stamp::default()
+    }))
+}
+
+fn clock_of(note: &Note) -> Clock {
+    note.as_ref()
+        .map(|stamp| stamp.clock.clone())
+        .unwrap_or_default()
+}
+
+impl Watch {
+    fn pass_remote(&self, clock: &mut Clock) {
+        clock.pass(&self.placed, self.executed);
+        clock.pass(&self.served, self.executed);
+    }
+}
+
+impl World {
+    /// Who makes a DMA, and what it is promised to come after.
+    fn party(&self, dma: &mut Dma<'_, Self>, relaxed: bool) -> Option<Party> {
+        let (watch, index) = (&mut *dma.watch, dma.index);
+        let post = dma.receive.unwrap_or(dma.request).as_deref()?;
+        let mut clock = post.clock.clone();
+        let (role, lane, position) = match dma.role {
+            DmaRole::Unchecked => return None,
+            DmaRole::Source => {
+                clock.pass(&watch.fetched, if dma.fenced { index - 1 } else { 0 });
+                (Role::Source, &watch.sourced, index)
+            }
+            DmaRole::Destination => {
+                clock.pass(&watch.sourced, index - 1);
+                clock.pass(&watch.fetched, index - 1);
+                (Role::Destination, &watch.fetched, index)
+            }
+            remote => {
+                watch.fenced = if dma.fenced {
+                    watch.executed
+                } else {
+                    watch.fenced
+                };
+                watch.answers_with_data = remote == DmaRole::RemoteRead;
+                watch.sender.clone_from(dma.request);
+                let passes_earlier_writes = relaxed && remote == DmaRole::RemoteWrite;
+                clock.pass(
+                    &watch.placed,
+                    if passes_earlier_writes {
+                        0
+                    } else {
+                        watch.executed
+                    },
+                );
+                clock.pass(&watch.served, watch.fenced);
+                watch.executed += 1;
+                match remote {
+                    DmaRole::Receive => (Role::Receive, &watch.placed, watch.executed),
+                    DmaRole::RemoteRead => (Role::RemoteRead, &watch.served, watch.executed),
+                    _ if relaxed => (Role::RelaxedWrite, &watch.placed, watch.executed),
+                    _ => (Role::RemoteWrite, &watch.placed, watch.executed),
+                }
+            }
+        };
+        let epoch = Party::in_lane(lane, position);
+        if let Role::Source | Role::Destination = role {
+            watch.requested = watch.requested.max(index);
+        }
+        Some(Party {
+            actor: Actor::Nic {
+                process: post.process,
+                qp: dma.qp,
+                nic: self.network.wire(dma.qp)?.port as u32,
+            },
+            role,
+            what: if role == Role::Receive {
+                "a receive"
+            } else {
+                name_of(dma.operation)
+            },
+            site: post.site,
+            issued: post.issued,
+            epoch,
+            clock,
+            submitted: None,
+        })
+    }
+
+    /// Checks a DMA on one segment, and returns its memory.
+    fn dma(
+        &mut self,
+        dma: &mut Dma<'_, Self>,
+        party: Option<&Party>,
+        segment: &Segment<'_, Self>,
+        mode: Mode,
+    ) -> Option<Pieces> {
+        let (span, pieces) = self.pinned_pieces(segment.pin, segment.span, party)?;
+        let Some(party) = party else {
+            return Some(pieces);
+        };
+        let (watch, wire) = (&mut *dma.watch, self.network.wire(dma.qp)?);
+        let (node, port) = (self.processes[wire.process as usize].node, wire.port);
+        if let DmaRole::RemoteWrite | DmaRole::RemoteRead = dma.role {
+            let lane = if dma.role == DmaRole::RemoteRead {
+                &watch.served
+            } else {
+                &watch.placed
+            };
+            segment.pin.remote.borrow_mut().pass(lane, watch.executed);
+            if mode != Mode::Write && span.len <= 8 {
+                pieces[0]
+                    .flag_clock()
+                    .iter()
+                    .for_each(|flag| watch.learnt.join(flag));
+            }
+        }
+        match (pieces[0].mapping.store.kind, dma.role) {
+            (MemoryKind::Gpu(gpu), DmaRole::RemoteRead) => {
+                watch
+                    .learnt
+                    .join(&self.flushed((node, gpu), Some(port), &party.clock));
+            }
+            (MemoryKind::Gpu(gpu), role) if mode != Mode::Read => {
+                let is_placed = role != DmaRole::Destination;
+                let (known, bit) = (
+                    &mut watch.gpus_written[usize::from(is_placed)],
+                    1 << (gpu % 64),
+                );
+                if std::mem::replace(known, *known | bit) & bit == 0 {
+                    let writers = self.network.gpu_writers.entry((node, gpu)).or_default();
+                    writers.retain(|(_, lane)| lane.strong_count() > 0);
+                    writers.push((
+                        port,
+                        Rc::downgrade(if is_placed {
+                            &watch.placed
+                        } else {
+                            &watch.fetched
+                        }),
+                    ));
+                }
+            }
+            _ => {}
+        }
+        self.check(party, span, &pieces, mode);
+        Some(pieces)
+    }
+
+    /// That the writes to a GPU which `known` comes after are flushed: those of one port, or all (G12).
+    fn flushed(&self, gpu: (usize, usize), only_port: Option<usize>, known: &Clock) -> Clock {
+        let mut flushed = Clock::default();
+        let writers = self.network.gpu_writers.get(&gpu).into_iter().flatten();
+        let writers = writers.filter(|(port, _)| only_port.is_none_or(|only| only == *port));
+        for lane in writers.filter_map(|(_, lane)| Weak::upgrade(lane)) {
+            flushed.learn(&lane, known.reach(&lane), Knowledge::Flushed);
+        }
+        flushed
+    }
+
+    /// What the driver's flush proves, which on a split path is nothing (G13).
+    pub(crate) fn flushed_by_driver(&self, process: u32, gpu: usize, known: &Clock) -> Clock {
+        match self.machine.gpus[gpu].split_path {
+            true => Clock::default(),
+            false => self.flushed((self.processes[process as usize].node, gpu), None, known),
+        }
+    }
+
+    fn land(&mut self, pieces: &Pieces, data: &Data) {
+        store(self, pieces, data);
+        if let Some(piece) = pieces
+            .first()
+            .filter(|piece| piece.mapping.store.kind == MemoryKind::Host)
+        {
+            self.activity(piece.mapping.process);
+        }
+    }
+}
+
+impl Environment for World {
+    type Data = Payload;
+    type Pin = Pin;
+    type Origin = Option<Site>;
+    type Note = Note;
+    type Watch = Watch;
+
+    fn now(&self) -> Picos {
+        self.cursor
+    }
+
+    fn origin(&self) -> Option<Site> {
+        self.site
+    }
+
+    fn start_time(&mut self, fetches: bool) -> Picos {
+        let nic = self.cluster.nic();
+        self.network.posting.1 + nic.doorbell + if fetches { nic.fetch } else { 0 } + self.delay()
+    }
+
+    fn signal(&mut self, context: usize) -> Picos {
+        self.network.has_progressed = true;
+        let at = self.cursor + self.cluster.nic().completion + self.delay() / 4;
+        World::schedule(
+            self,
+            at,
+            Event::Activity(self.network.devices[context].process),
+        );
+        at
+    }
+
+    fn schedule(&mut self, qp: u32, timer: Timer, at: Picos) {
+        World::schedule(self, at, Event::QpTimer(qp, timer));
+    }
+
+    fn connect(&mut self, qp: u32, peer: &PeerAddress, peer_qp: u32) -> Result<(), Errno> {
+        self.connect_wire(qp, peer, peer_qp)
+    }
+
+    fn send(&mut self, qp: u32, packet: Packet<Self>) -> Sent {
+        self.send_packet(qp, packet)
+            .unwrap_or(Sent::At(self.cursor))
+    }
+
+    fn reply_under_way(&self, qp: u32) -> bool {
+        self.is_reply_under_way(qp) == Some(true)
+    }
+
+    fn inline_bytes(&mut self, bytes: &[u8]) -> Payload {
+        Payload {
+            data: Data::from_slice(bytes),
+            place: None,
+        }
+    }
+
+    fn inline_spans(&mut self, spans: &[Span]) -> Result<Payload, Refusal> {
+        let thread = self
+            .current
+            .ok_or_else(|| Refusal::new(Errno::ECANCELED, "no thread is posting"))?;
+        let (process, mut data) = (self.threads[thread as usize].process, Data::default());
+        for &span in spans {
+            if let Place::Gpu(_) = self.processes[process as usize].place_of(span.address()) {
+                let summary = format!("an inline request names {span:?}, which is GPU memory");
+                self.cpu_party().iter().for_each(|party| {
+                    World::report(
+                        self,
+                        self.accuse(FindingKind::InlineFromDevice, summary.clone(), party),
+                    )
+                });
+                return Err(Refusal::new(Errno::EFAULT, summary));
+            }
+            data.append(self.cpu_load(process, span));
+        }
+        Ok(Payload { data, place: None })
+    }
+
+    fn gather(&mut self, mut dma: Dma<'_, Self>, from: &[Segment<'_, Self>]) -> Payload {
+        let party = self.party(&mut dma, false);
+        let mut payload = Payload {
+            data: Data::default(),
+            place: None,
+        };
+        for segment in from {
+            let Some(pieces) = self.dma(&mut dma, party.as_ref(), segment, Mode::Read) else {
+                payload
+                    .data
+                    .append(Data::meaningless(segment.span.len, Taint::Unwritten));
+                continue;
+            };
+            if let MemoryKind::Gpu(gpu) = pieces[0].mapping.store.kind {
+                payload.place = Some(Place::Gpu(gpu));
+            }
+            payload
+                .data
+                .append(self.load_through(segment.span, &pieces));
+        }
+        payload
+    }
+
+    fn scatter(&mut self, mut dma: Dma<'_, Self>, to: &[Segment<'_, Self>], payload: &Payload) {
+        self.network.has_progressed |= dma.role != DmaRole::Unchecked;
+        let party = self.party(&mut dma, to.first().is_some_and(|segment| segment.relaxed));
+        let mut reader = payload.data.reader();
+        for segment in to {
+            let data = reader.take(segment.span.len);
+            if let Some(pieces) = self.dma(&mut dma, party.as_ref(), segment, Mode::Write) {
+                self.land(&pieces, &data);
+            }
+        }
+    }
+
+    fn update(
+        &mut self,
+        mut dma: Dma<'_, Self>,
+        word: Segment<'_, Self>,
+        change: impl FnOnce(u64) -> u64,
+    ) -> Payload {
+        self.network.has_progressed = true;
+        let party = self.party(&mut dma, false);
+        dma.watch.answers_with_data = true;
+        let pieces = self
+            .dma(&mut dma, party.as_ref(), &word, Mode::Atomic)
+            .unwrap_or_default();
+        let old = load(&pieces).to_word();
+        self.land(&pieces, &Data::from_word(change(old)));
+        Payload {
+            data: Data::from_word(old),
+            place: None,
+        }
+    }
+
+    fn report(&mut self, violation: Violation<Option<Site>>) {
+        World::report(self, finding(violation));
+    }
+
+    fn report_remote(&mut self, violation: Violation<Option<Site>>, request: &Note) {
+        if let Some(post) = request {
+            let label = format!(
+                "rank {} posted the request",
+                self.processes[post.process as usize].rank
+            );
+            World::report(self, finding(violation).with(label, post.site));
+        }
+    }
+
+    fn note_post(&mut self) -> Note {
+        self.network.posting.0.take()
+    }
+
+    fn note_reply(&mut self, watch: &mut Watch) -> Note {
+        if !self.settings.check {
+            return None;
+        }
+        let mut clock = watch.learnt.clone();
+        let is_only_acknowledged = self.settings.warn_remote_visibility && !watch.answers_with_data;
+        let knowledge = if is_only_acknowledged {
+            Knowledge::Acknowledged
+        } else {
+            Knowledge::Finished
+        };
+        clock.learn(&watch.placed, watch.executed, knowledge);
+        clock.pass(&watch.served, watch.executed);
+        note(clock)
+    }
+
+    fn note_completion(&mut self, watch: &mut Watch, of: Completed<'_, Self>) -> Note {
+        if !self.settings.check {
+            return None;
+        }
+        match of {
+            Completed::Request {
+                index,
+                request,
+                reply,
+            } => {
+                let mut clock = clock_of(request);
+                clock.pass(&watch.sourced, index);
+                clock.pass(&watch.fetched, index);
+                reply
+                    .into_iter()
+                    .flatten()
+                    .for_each(|reply| clock.join(&reply.clock));
+                note(clock)
+            }
+            Completed::Receive { receive, failed } => {
+                let mut clock = if failed {
+                    Clock::default()
+                } else {
+                    clock_of(&watch.sender)
+                };
+                receive.iter().for_each(|post| clock.join(&post.clock));
+                clock.pass(&watch.placed, watch.executed);
+                clock.pass(
+                    &watch.served,
+                    if failed { watch.executed } else { watch.fenced },
+                );
+                note(clock)
+            }
+        }
+    }
+
+    fn polled(&mut self, note: &Note) {
+        note.iter().for_each(|stamp| self.acquire(&stamp.clock));
+    }
+
+    fn quiesced(&mut self, watch: &mut Watch) {
+        let mut clock = Clock::default();
+        clock.pass(&watch.sourced, watch.requested);
+        clock.pass(&watch.fetched, watch.requested);
+        watch.pass_remote(&mut clock);
+        self.acquire(&clock);
+    }
+
+    fn spoil(&mut self, segments: &[Segment<'_, Self>]) {
+        for segment in segments {
+            if self.settings.check
+                && let Some((_, pieces)) = self.pinned_pieces(segment.pin, segment.span, None)
+            {
+                store(self, &pieces, &load(&pieces).tainted(Taint::Undefined));
+            }
+        }
+    }
+}

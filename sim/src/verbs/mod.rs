@@ -1,0 +1,144 @@
+//! The NICs of a simulated cluster: what surrounds the model in [`crate::nic`].
+//!
+//! - [`calls`] is the trait, and [`handles`] the ownership of its objects.
+//! - [`ports`] has addresses and link state, and [`wire`] carries packets over the fabric.
+//! - [`pinning`] registers memory, and [`dma`] is the model's window on memory and the checker.
+
+mod calls;
+mod dma;
+mod handles;
+mod pinning;
+mod ports;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::rc::Weak;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+pub use calls::SimVerbs;
+
+use crate::Finding;
+use crate::checker::Lane;
+use crate::fabric::{Picos, Place};
+use crate::finding::Site;
+use crate::nic::{Context, Object, Violation};
+use crate::world::World;
+use ports::Port;
+use wire::{InFlight, Wire};
+
+/// Small numbers belong to management queue pairs on real NICs too.
+const FIRST_QP: u32 = 0x100;
+
+/// One open device of one process.
+struct OpenDevice {
+    /// Absent while it is being driven, and once its process has died.
+    model: Option<Box<Context<World>>>,
+    process: u32,
+    /// Its place among the machine's devices.
+    device: usize,
+    /// Where the latest receive and the latest read were posted to land, which picks their routes.
+    receive_place: Place,
+    read_place: Place,
+    /// What each completion queue's events carry.
+    cq_numbers: FxHashMap<usize, u64>,
+}
+
+/// The NICs' side of the world.
+#[derive(Default)]
+pub(crate) struct Network {
+    devices: Slab<OpenDevice>,
+    /// What each handle owns.
+    objects: Slab<(usize, Object)>,
+    /// Each queue pair's, by its number less `FIRST_QP`. Numbers and keys are never reused.
+    wires: Vec<Option<Box<Wire>>>,
+    keys: u32,
+    /// By node and NIC, from their first use.
+    port_ids: BTreeMap<(usize, usize), usize>,
+    ports: Vec<Port>,
+    packets: Slab<InFlight>,
+    /// The lanes that have written each GPU's memory, by node and GPU, with their NICs.
+    gpu_writers: FxHashMap<(usize, usize), Vec<(usize, Weak<Lane>)>>,
+    /// The request that is being posted, and when.
+    posting: (dma::Note, Picos),
+    has_progressed: bool,
+}
+
+impl Network {
+    /// Whether no request has taken effect or completed since this was last asked.
+    pub fn take_stalled(&mut self) -> bool {
+        !std::mem::take(&mut self.has_progressed)
+    }
+
+    fn models(&self) -> impl Iterator<Item = (u32, &Context<World>)> {
+        self.devices
+            .iter()
+            .filter_map(|(_, open)| Some((open.process, open.model.as_deref()?)))
+    }
+}
+
+fn finding(violation: Violation<Option<Site>>) -> Finding {
+    let finding = Finding::new(violation.kind, violation.summary);
+    violation
+        .evidence
+        .into_iter()
+        .fold(finding, |finding, (label, site)| finding.with(label, site))
+}
+
+impl World {
+    /// Lends a device's model the world. `None` if its process has died.
+    #[inline]
+    fn drive<R>(
+        &mut self,
+        device: usize,
+        action: impl FnOnce(&mut Context<Self>, &mut Self) -> R,
+    ) -> Option<R> {
+        let mut model = self.network.devices[device].model.take()?;
+        let result = action(&mut model, self);
+        self.network.devices[device].model = Some(model);
+        Some(result)
+    }
+
+    /// A dead process's queue pairs fall silent, and its registrations end.
+    pub(crate) fn close_nics_of(&mut self, process: u32) {
+        for (_, open) in &mut self.network.devices {
+            open.model.take_if(|_| open.process == process);
+        }
+        for wire in &mut self.network.wires {
+            wire.take_if(|wire| wire.process == process);
+        }
+    }
+
+    pub(crate) fn lost_wakeup(
+        &self,
+        (device, notifier): (usize, usize),
+        site: Option<Site>,
+    ) -> Option<Finding> {
+        let violation = self.network.devices[device]
+            .model
+            .as_ref()?
+            .lost_wakeup(notifier)?;
+        Some(finding(violation).with("it sleeps", site))
+    }
+
+    pub(crate) fn pending_requests(&self) -> impl Iterator<Item = (String, Option<Site>)> {
+        self.network.models().flat_map(|(process, model)| {
+            let rank = self.processes[process as usize].rank;
+            model
+                .pending_work()
+                .into_iter()
+                .map(move |(what, site)| (format!("rank {rank}'s {what}"), site))
+        })
+    }
+
+    pub(crate) fn live_verbs_objects(&self) -> impl Iterator<Item = (String, Option<Site>)> {
+        self.network.models().flat_map(|(process, model)| {
+            let rank = self.processes[process as usize].rank;
+            model
+                .objects()
+                .into_iter()
+                .map(move |(object, site)| (format!("a {object} was made on rank {rank}"), site))
+        })
+    }
+}

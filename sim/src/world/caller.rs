@@ -1,0 +1,442 @@
+//! How a simulated thread enters the world, spends time in it, and gives up its turn.
+//!
+//! A coroutine that is suspended while it unwinds would abort the process or poison other ranks'
+//! locks. So an unwinding thread never waits: its blocking calls fail at once.
+
+use std::any::Any;
+use std::cell::{Cell, RefCell, RefMut};
+use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
+use std::sync::Arc;
+
+use corosensei::stack::DefaultStack;
+use corosensei::{Coroutine, CoroutineResult, Yielder};
+use gdrkit::backend::{Cause, DeviceError, Errno, Result};
+
+use super::threads::{STUCK_AFTER, State};
+use super::{Event, MICROSECOND, NANOSECOND, NEVER, SECOND, Track, Wait, Wakeup, World};
+use crate::checker::Actor;
+use crate::fabric::Picos;
+use crate::run::Heartbeat;
+use crate::{Finding, FindingKind};
+
+const STACK_BYTES: usize = 2 << 20;
+const SPARE_STACKS: usize = 64;
+/// How far a timed thread may run ahead of the devices. It only delays what the thread sees, and
+/// saves most of the switches.
+const RUN_AHEAD: Picos = 2 * MICROSECOND;
+
+thread_local! {
+    static STACKS: RefCell<Vec<DefaultStack>> = const { RefCell::new(Vec::new()) };
+    /// Its address tells OS threads apart.
+    static OS_THREAD: u8 = const { 0 };
+}
+
+fn os_thread() -> usize {
+    OS_THREAD.with(|mark| std::ptr::from_ref(mark).addr())
+}
+
+/// The borrowed world.
+pub(crate) type Guard<'a> = RefMut<'a, World>;
+
+pub(crate) struct Routine(Coroutine<(), (), Option<Box<dyn Any + Send>>>);
+
+/// The payload that unwinds a thread which is being ended.
+struct Ending;
+
+/// The world, behind handles that are `Send + Sync` as the traits demand.
+pub(crate) struct Shared {
+    owner: usize,
+    world: RefCell<World>,
+    /// The running coroutine's way back to its resumer.
+    yielder: Cell<*const Yielder<(), ()>>,
+    heartbeat: Arc<Heartbeat>,
+}
+
+// SAFETY: every access checks that it is on the owning OS thread. The world's `Rc`s never leave it,
+// so another thread that drops the last handle is their only user.
+unsafe impl Send for Shared {}
+// SAFETY: as above.
+unsafe impl Sync for Shared {}
+
+impl Shared {
+    pub fn new(world: World, heartbeat: Arc<Heartbeat>) -> Arc<Self> {
+        Arc::new(Self {
+            owner: os_thread(),
+            world: RefCell::new(world),
+            yielder: Cell::new(std::ptr::null()),
+            heartbeat,
+        })
+    }
+
+    #[inline]
+    #[track_caller]
+    pub fn world(&self) -> Guard<'_> {
+        assert!(
+            self.owner == os_thread(),
+            "a simulated backend is used from another OS thread; start threads with HostExt::spawn"
+        );
+        self.world.borrow_mut()
+    }
+
+    /// A coroutine for `body`.
+    ///
+    /// # Safety
+    /// What `body` borrows outlives the thread, which [`Self::end`] ends at the latest.
+    pub unsafe fn routine(&self, body: impl FnOnce()) -> Routine {
+        let stack = STACKS.with_borrow_mut(Vec::pop);
+        let stack = stack.unwrap_or_else(|| {
+            DefaultStack::new(STACK_BYTES).expect("no room for a thread's stack")
+        });
+        let slot = &raw const self.yielder;
+        let run = move |yielder: &Yielder<(), ()>, ()| {
+            // SAFETY: only `self` resumes this coroutine, so it is alive.
+            unsafe { (*slot).set(yielder) };
+            catch_unwind(AssertUnwindSafe(body)).err()
+        };
+        // SAFETY: passed on to the caller.
+        Routine(unsafe { Coroutine::with_stack_unchecked(stack, run) })
+    }
+
+    /// Runs a thread until it gives up its turn or ends.
+    pub fn run(&self, id: u32) {
+        let mut world = self.world();
+        let Some(mut routine) = world.threads[id as usize].routine.take() else {
+            return;
+        };
+        let outer = (world.current.replace(id), world.cursor, self.yielder.get());
+        world.cursor = world.threads[id as usize].time.max(world.queue.now);
+        let thread = &world.threads[id as usize];
+        self.heartbeat.running(
+            Some(world.processes[thread.process as usize].rank),
+            thread.call.1,
+        );
+        drop(world);
+
+        let outcome = routine.0.resume(());
+        self.heartbeat.running(None, None);
+
+        let mut world = self.world();
+        match &outcome {
+            CoroutineResult::Yield(()) => world.threads[id as usize].routine = Some(routine),
+            CoroutineResult::Return(panic) => {
+                STACKS.with_borrow_mut(|stacks| {
+                    stacks.extend((stacks.len() < SPARE_STACKS).then(|| routine.0.into_stack()));
+                });
+                world.end_thread(id);
+                if let Some(payload) = panic.as_deref().filter(|payload| !payload.is::<Ending>()) {
+                    let text = payload.downcast_ref::<String>().map(String::as_str);
+                    let text = text
+                        .or(payload.downcast_ref::<&str>().copied())
+                        .unwrap_or("(no message)");
+                    let summary = format!("{} panicked: {text}", world.name(Actor::Thread(id)));
+                    world.report(Finding::new(FindingKind::Panic, summary));
+                }
+            }
+        }
+        (world.current, world.cursor) = (outer.0, outer.1);
+        self.yielder.set(outer.2);
+        drop(world);
+    }
+
+    /// Unwinds a thread that is not running.
+    pub fn end(&self, id: u32) {
+        let mut world = self.world();
+        let thread = &mut world.threads[id as usize];
+        thread.ending = true;
+        if let Some(unstarted) = thread.routine.take_if(|routine| !routine.0.started()) {
+            world.end_thread(id);
+            drop(world);
+            drop(unstarted);
+        } else {
+            drop(world);
+            self.run(id);
+        }
+    }
+
+    /// Gives up the turn. The thread's state says when it gets the next.
+    fn suspend<'a>(&'a self, mut world: Guard<'a>, id: u32) -> Guard<'a> {
+        let (call, time) = ((world.call, world.site), world.cursor);
+        let thread = &mut world.threads[id as usize];
+        (thread.call, thread.time) = (call, time);
+        let (process, polls_futures) = (thread.process as usize, thread.polls_futures);
+        if polls_futures {
+            world.share_with_futures(process);
+        }
+        drop(world);
+        let yielder = self.yielder.get();
+        // SAFETY: a thread is running, so this is its coroutine's yielder.
+        unsafe { (*yielder).suspend(()) };
+        self.yielder.set(yielder);
+
+        let mut world = self.world.borrow_mut();
+        (world.call, world.site) = call;
+        if polls_futures {
+            world.share_with_futures(process);
+        }
+        if world.threads[id as usize].ending {
+            drop(world);
+            resume_unwind(Box::new(Ending));
+        }
+        world
+    }
+}
+
+/// Whether a call does work, or only looks. A loop of calls that only look takes ever longer steps.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tempo {
+    Works,
+    Looks,
+}
+
+/// A process's way into the world.
+#[derive(Clone)]
+pub(crate) struct Caller {
+    pub shared: Arc<Shared>,
+    pub process: u32,
+}
+
+impl Caller {
+    /// The world, for what takes no time and never switches threads.
+    #[inline]
+    #[track_caller]
+    pub fn world(&self) -> Guard<'_> {
+        let mut world = self.shared.world();
+        world.site = Some(Location::caller());
+        world
+    }
+
+    /// Starts a backend call: charges its cost, and may let other threads run first.
+    #[inline]
+    #[track_caller]
+    pub fn call(
+        &self,
+        name: &'static str,
+        tempo: Tempo,
+        cost: impl FnOnce(&World) -> Picos,
+    ) -> Guard<'_> {
+        let mut world = self.world();
+        world.call = name;
+        let cost = cost(&world);
+        self.spend(world, tempo, cost)
+    }
+
+    fn spend<'a>(&'a self, mut guard: Guard<'a>, tempo: Tempo, cost: Picos) -> Guard<'a> {
+        let world = &mut *guard;
+        let Some(id) = world.current else {
+            return guard;
+        };
+        self.shared.heartbeat.beat(world.site);
+        world.stats.calls += 1;
+        world.trace.span(
+            world.cursor,
+            cost,
+            Track::Thread(id),
+            world.call,
+            world.site,
+        );
+        world.cursor += cost;
+        let process = &mut world.processes[self.process as usize];
+        process.calls += 1;
+        if tempo == Tempo::Works {
+            process.busy_at = world.cursor;
+            process.working += cost;
+            world.threads[id as usize].misses.0 = 0;
+        }
+        if process.calls > world.settings.step_limit {
+            world.report_step_limit(id);
+        }
+        if world.faults.watches_calls {
+            world.count_call(self.process, world.call);
+        }
+        if world.rarely(16) {
+            world.cursor += world.delay() / 16;
+        }
+        let lead = if world.settings.timed { RUN_AHEAD } else { 0 };
+        let in_time = world.cursor <= world.queue.now + lead && world.actions.is_empty();
+        if in_time && !world.stopped && !world.threads[id as usize].ending {
+            return guard;
+        }
+        self.catch_up(guard)
+    }
+
+    /// Lets everything happen that is due before the running thread's time.
+    pub fn catch_up<'a>(&'a self, mut world: Guard<'a>) -> Guard<'a> {
+        let Some(id) = world.current.filter(|_| !std::thread::panicking()) else {
+            return world;
+        };
+        if world.threads[id as usize].ending {
+            drop(world);
+            resume_unwind(Box::new(Ending));
+        }
+        let cursor = world.cursor;
+        if world.next_time() > cursor && world.actions.is_empty() && !world.stopped {
+            world.queue.now = cursor;
+            return world;
+        }
+        world.schedule(cursor, Event::Resume(id));
+        self.shared.suspend(world, id)
+    }
+
+    /// Starts a call that can fail. A fault makes it fail with `injected`.
+    #[inline]
+    #[track_caller]
+    pub fn try_call(
+        &self,
+        (name, c_name): (&'static str, &'static str),
+        injected: impl Into<Cause>,
+        tempo: Tempo,
+        cost: impl FnOnce(&World) -> Picos,
+    ) -> Result<Guard<'_>> {
+        let mut world = self.call(name, tempo, cost);
+        world.c_call = c_name;
+        if !world.processes[self.process as usize].alive || world.current.is_none() {
+            return Err(self
+                .error(&world, Errno::ECANCELED)
+                .with_detail("the process has ended"));
+        }
+        if world.faults.take_failure(self.process) {
+            return Err(self
+                .error(&world, injected)
+                .with_detail("an injected fault"));
+        }
+        Ok(world)
+    }
+
+    /// Starts a call that gives a resource back, which no fault fails.
+    #[track_caller]
+    pub fn release_call(
+        &self,
+        (name, c_name): (&'static str, &'static str),
+        cost: impl FnOnce(&World) -> Picos,
+    ) -> Guard<'_> {
+        let mut world = self.call(name, Tempo::Works, cost);
+        world.c_call = c_name;
+        world
+    }
+
+    /// The failure of the call in progress.
+    #[cold]
+    pub fn error(&self, world: &World, cause: impl Into<Cause>) -> DeviceError {
+        let error = DeviceError::new(world.c_call, cause);
+        let error = error.on_rank(world.processes[self.process as usize].rank);
+        world.site.into_iter().fold(error, DeviceError::at)
+    }
+
+    /// Blocks until a wake or the deadline. Fails, having waited for nothing, if the thread cannot.
+    pub fn wait<'a>(&'a self, mut world: Guard<'a>, wait: Wait) -> Result<Guard<'a>> {
+        let Some(id) = world.current.filter(|_| !std::thread::panicking()) else {
+            // Its deadlines pass too, so that a loop in a destructor ends.
+            world.cursor = wait
+                .deadline
+                .min(world.cursor + 60 * SECOND)
+                .max(world.cursor);
+            return Err(self
+                .error(&world, Errno::ECANCELED)
+                .with_detail("the thread is unwinding"));
+        };
+        let (started, c_call) = (world.cursor, world.c_call);
+        world.threads[id as usize].state = State::Blocked(wait);
+        world.set_timer(id);
+        let mut world = self.shared.suspend(world, id);
+        world.c_call = c_call;
+        let (waited, site) = (world.cursor - started, world.site);
+        world
+            .trace
+            .span(started, waited, Track::Thread(id), wait.what, site);
+        Ok(world)
+    }
+
+    /// A poll has found nothing. A bare loop of them advances in slowly growing steps, which any
+    /// activity in the process cuts short.
+    pub fn missed<'a>(&'a self, mut world: Guard<'a>) {
+        let (Some(id), cursor) = (world.current, world.cursor) else {
+            return;
+        };
+        let (count, since) = &mut world.threads[id as usize].misses;
+        *count += 1;
+        if *count == 1 {
+            *since = cursor;
+        }
+        let (count, spun) = (*count, cursor.saturating_sub(*since));
+        let step = (spun / 1024).min(10_000 * MICROSECOND);
+        if step >= 100 * NANOSECOND && count > 64 {
+            let wait = Wait {
+                what: "a poll to succeed",
+                deadline: if spun > STUCK_AFTER {
+                    NEVER
+                } else {
+                    cursor + step
+                },
+                wakeup: Wakeup::Activity,
+            };
+            world.threads[id as usize].recheck_at = NEVER;
+            drop(self.wait(world, wait));
+        } else if count > 8 {
+            drop(self.catch_up(world));
+        }
+    }
+
+    /// Ends a call that takes what has come, if anything has.
+    #[inline]
+    pub fn looked<'a>(&'a self, mut world: Guard<'a>, found: bool) {
+        if found {
+            world.found_something()
+        } else {
+            self.missed(world)
+        }
+    }
+
+    /// Ends a call that asks about a state. A yes is no news, since it may be the same for ever.
+    #[inline]
+    pub fn polled<'a>(&'a self, world: Guard<'a>, is_ready: bool) {
+        if !is_ready {
+            self.missed(world);
+        }
+    }
+
+    /// A handle that calls `release` on `id` when it is dropped.
+    pub fn handle(&self, id: usize, release: fn(&mut World, usize)) -> Handle {
+        Handle {
+            shared: Arc::clone(&self.shared),
+            id,
+            release: Some(release),
+        }
+    }
+}
+
+/// Owns an object of the world.
+pub(crate) struct Handle {
+    shared: Arc<Shared>,
+    pub id: usize,
+    release: Option<fn(&mut World, usize)>,
+}
+
+impl Handle {
+    /// Releases the object within the call in progress, so that findings have its site.
+    pub fn release_in(&mut self, world: &mut World) {
+        if let Some(release) = self.release.take() {
+            release(world, self.id);
+        }
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        // A handle that outlives its run may be dropped anywhere, and has nothing left to release.
+        if let Some(release) = self.release.filter(|_| self.shared.owner == os_thread()) {
+            let mut world = self.shared.world();
+            (world.call, world.site) = ("a drop", None);
+            release(&mut world, self.id);
+        }
+    }
+}
+
+impl World {
+    /// Futures may synchronise through anything, so each knows all that the others have done.
+    pub(crate) fn share_with_futures(&mut self, process: usize) {
+        let mut futures = std::mem::take(&mut self.processes[process].futures);
+        self.acquire(&futures);
+        futures.join(&self.publish());
+        self.processes[process].futures = futures;
+    }
+}

@@ -1,0 +1,181 @@
+//! The future: timed events, and flows that finish.
+
+use std::cmp::Ordering;
+use std::collections::BinaryHeap;
+
+use slab::Slab;
+
+use super::{NEVER, World};
+use crate::fabric::{Picos, RouteId};
+use crate::nic::Timer;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Event {
+    /// A thread that is ready gets its turn.
+    Resume(u32),
+    /// A thread's deadline may have come.
+    Deadline(u32),
+    /// Something happened that ends a process's idling.
+    Activity(u32),
+    /// A stream may go on.
+    Stream(u32),
+    /// Bytes or a connection reach a socket.
+    Socket(u32),
+    /// A queue pair asked to be called.
+    QpTimer(u32, Timer),
+    /// A packet's last byte has left.
+    Departure(u32),
+    /// Part of a packet lands early.
+    Part(u32),
+    /// A packet has arrived.
+    Arrival(u32),
+    /// A planned fault is due.
+    Fault(u32),
+    /// A rank's process starts.
+    Start(u32),
+}
+
+impl Event {
+    fn code(self) -> u64 {
+        let (kind, id) = match self {
+            Self::Resume(id) => (0, id),
+            Self::Deadline(id) => (1, id),
+            Self::Activity(id) => (2, id),
+            Self::Stream(id) => (3, id),
+            Self::Socket(id) => (4, id),
+            Self::QpTimer(id, _) => (5, id),
+            Self::Departure(id) => (6, id),
+            Self::Part(id) => (7, id),
+            Self::Arrival(id) => (8, id),
+            Self::Fault(id) => (9, id),
+            Self::Start(id) => (10, id),
+        };
+        kind << 32 | u64::from(id)
+    }
+}
+
+/// What the world needs its runner to do.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Action {
+    Run(u32),
+    StartRank(u32),
+    /// Unwind the threads of a process that has died.
+    Reap(u32),
+}
+
+struct Entry {
+    /// The time, then the order of scheduling.
+    key: u128,
+    event: Event,
+}
+
+impl Ord for Entry {
+    fn cmp(&self, other: &Self) -> Ordering {
+        other.key.cmp(&self.key)
+    }
+}
+
+impl PartialOrd for Entry {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Entry {
+    fn eq(&self, other: &Self) -> bool {
+        self.key == other.key
+    }
+}
+
+impl Eq for Entry {}
+
+#[derive(Default)]
+pub(crate) struct Queue {
+    /// Everything before this time has happened.
+    pub now: Picos,
+    heap: BinaryHeap<Entry>,
+    scheduled: u64,
+    /// What happens when each flow finishes.
+    flows: Slab<Event>,
+}
+
+impl Queue {
+    fn next_time(&self) -> Picos {
+        self.heap
+            .peek()
+            .map_or(NEVER, |entry| (entry.key >> 64) as Picos)
+    }
+
+    pub(super) fn pending(&self) -> impl Iterator<Item = Event> {
+        let flows = self.flows.iter().map(|(_, &event)| event);
+        self.heap.iter().map(|entry| entry.event).chain(flows)
+    }
+}
+
+impl World {
+    /// Schedules an event, at the present if `at` has passed.
+    pub(crate) fn schedule(&mut self, at: Picos, event: Event) {
+        self.queue.scheduled += 1;
+        let key = u128::from(at.max(self.queue.now)) << 64 | u128::from(self.queue.scheduled);
+        self.queue.heap.push(Entry { key, event });
+    }
+
+    /// Starts a flow now, and raises `event` when its last byte has left.
+    pub(crate) fn start_flow(&mut self, route: RouteId, bytes: u64, event: Event) {
+        let token = self.queue.flows.insert(event) as u64;
+        self.fabric.start(self.queue.now, route, bytes, token);
+    }
+
+    /// When the next thing happens.
+    pub(crate) fn next_time(&mut self) -> Picos {
+        self.queue
+            .next_time()
+            .min(self.fabric.next_finish().unwrap_or(NEVER))
+    }
+
+    /// Lets time pass until the runner is needed. `None` means that nothing can happen before `until`.
+    pub(crate) fn next_action(&mut self, until: Picos) -> Option<Action> {
+        let mut quiet_events = 0u64;
+        while !self.stopped {
+            if let Some(action) = self.actions.pop_front() {
+                return Some(action);
+            }
+            let time = self.next_time();
+            quiet_events += 1;
+            if time >= until
+                || (quiet_events.is_multiple_of(1 << 14) && self.only_repeats_are_left())
+            {
+                break;
+            }
+            self.queue.now = self.queue.now.max(time);
+            self.cursor = self.queue.now;
+            let event = match self.queue.next_time() == time {
+                true => self.queue.heap.pop().map(|entry| entry.event),
+                false => (self.fabric.pop_finished(self.cursor))
+                    .map(|token| self.queue.flows.remove(token as usize)),
+            };
+            if let Some(event) = event {
+                self.stats.events += 1;
+                self.trace.mix(time, event.code());
+                self.handle(event);
+            }
+        }
+        None
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Resume(thread) => self.actions.push_back(Action::Run(thread)),
+            Event::Deadline(thread) => self.on_deadline(thread),
+            Event::Activity(process) => self.activity(process),
+            Event::Stream(stream) => self.advance_stream(stream as usize),
+            Event::Socket(socket) => self.on_socket(socket),
+            Event::QpTimer(qp, timer) => self.on_qp_timer(qp, timer),
+            Event::Departure(packet) => self.on_departure(packet as usize),
+            Event::Part(packet) => self.on_part(packet as usize),
+            Event::Arrival(packet) => self.on_arrival(packet as usize),
+            Event::Fault(fault) => self.inject(self.faults.timed[fault as usize]),
+            Event::Start(rank) => self.actions.push_back(Action::StartRank(rank)),
+        }
+    }
+}

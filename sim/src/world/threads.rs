@@ -1,0 +1,220 @@
+//! Simulated threads: when each waits, and what wakes it.
+
+use std::task::Waker;
+
+use super::caller::Routine;
+use super::{Action, Event, MICROSECOND, NEVER, SECOND, World};
+use crate::checker::Clock;
+use crate::fabric::Picos;
+use crate::finding::Site;
+
+/// What ends a wait, besides a direct wake and the deadline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wakeup {
+    /// Nothing else.
+    Direct,
+    /// The thread's waker.
+    Waker,
+    /// That, and any activity in the process.
+    Activity,
+}
+
+/// What a blocked thread waits for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wait {
+    /// Completes "waits for ..." in the report of a hang.
+    pub what: &'static str,
+    pub deadline: Picos,
+    pub wakeup: Wakeup,
+}
+
+impl Wait {
+    pub fn directly_for(what: &'static str) -> Self {
+        Self {
+            what,
+            deadline: NEVER,
+            wakeup: Wakeup::Direct,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum State {
+    /// Running, or about to.
+    Ready,
+    Blocked(Wait),
+    Ended,
+}
+
+pub(crate) struct Thread {
+    pub name: String,
+    pub process: u32,
+    pub state: State,
+    pub routine: Option<Routine>,
+    pub clock: Clock,
+    /// How far its own time had got when it last stopped.
+    pub time: Picos,
+    /// The call that it stopped in.
+    pub call: (&'static str, Option<Site>),
+    /// Set when it is to unwind at its next chance.
+    pub ending: bool,
+    /// Whether it runs a stream's host functions.
+    pub is_driver: bool,
+    pub polls_futures: bool,
+    pub joiners: Vec<u32>,
+    pub waker: Option<Waker>,
+    /// What its waker's callers had done, if it was woken since it last parked.
+    pub woken: Option<Clock>,
+    /// The process's activity count when it last idled.
+    pub seen_activity: u64,
+    /// When to look again, because another thread has unlocked something.
+    pub recheck_at: Picos,
+    /// How many polls in a row have found nothing, and since when.
+    pub misses: (u64, Picos),
+    /// The completion channel that it sleeps on.
+    pub notifier: Option<(usize, usize)>,
+    /// The earliest `Deadline` event that is scheduled for it.
+    timer_at: Picos,
+}
+
+impl Thread {
+    pub fn deadline(&self) -> Picos {
+        match self.state {
+            State::Blocked(wait) if wait.wakeup == Wakeup::Activity => {
+                wait.deadline.min(self.recheck_at)
+            }
+            State::Blocked(wait) => wait.deadline,
+            State::Ready | State::Ended => NEVER,
+        }
+    }
+}
+
+/// A thread that has polled in vain for this long is taken to be stuck.
+pub(super) const STUCK_AFTER: Picos = 3_600 * SECOND;
+
+impl World {
+    /// Adds a thread that comes after the running one, and gives it a turn.
+    pub(crate) fn add_thread(&mut self, process: u32, name: &str, routine: Routine) -> u32 {
+        let id = self.threads.len() as u32;
+        let mut clock = Clock::of_thread(id);
+        clock.acquire(&self.publish());
+        self.threads.push(Thread {
+            name: name.to_owned(),
+            process,
+            state: State::Ready,
+            routine: Some(routine),
+            clock,
+            time: self.cursor,
+            call: ("its start", None),
+            ending: false,
+            is_driver: false,
+            polls_futures: false,
+            joiners: Vec::new(),
+            waker: None,
+            woken: None,
+            seen_activity: 0,
+            recheck_at: NEVER,
+            misses: (0, self.cursor),
+            notifier: None,
+            timer_at: NEVER,
+        });
+        self.processes[process as usize].threads.push(id);
+        let at = self.cursor + self.delay() / 8;
+        self.schedule(at, Event::Resume(id));
+        id
+    }
+
+    pub(crate) fn has_ended(&self, thread: u32) -> bool {
+        matches!(self.threads[thread as usize].state, State::Ended)
+    }
+
+    pub(super) fn end_thread(&mut self, id: u32) {
+        let thread = &mut self.threads[id as usize];
+        thread.state = State::Ended;
+        let (process, joiners) = (thread.process, std::mem::take(&mut thread.joiners));
+        self.processes[process as usize]
+            .threads
+            .retain(|&live| live != id);
+        joiners.into_iter().for_each(|joiner| self.wake(joiner));
+        self.activity(process);
+    }
+
+    /// Ends a thread's wait, whatever it is for.
+    pub(crate) fn wake(&mut self, id: u32) {
+        let thread = &mut self.threads[id as usize];
+        if let State::Blocked(_) = thread.state {
+            thread.state = State::Ready;
+            let at = thread.time.max(self.cursor);
+            if self.current.is_none() && self.settings.timed && at == self.queue.now {
+                return self.actions.push_back(Action::Run(id));
+            }
+            let at = at + self.delay() / 64;
+            self.schedule(at, Event::Resume(id));
+        }
+    }
+
+    /// The running thread calls a thread's waker.
+    pub(crate) fn unpark(&mut self, id: u32) {
+        let waker = self.publish();
+        let thread = &mut self.threads[id as usize];
+        thread.woken.get_or_insert_default().join(&waker);
+        if matches!(thread.state, State::Blocked(wait) if wait.wakeup != Wakeup::Direct) {
+            self.wake(id);
+        }
+    }
+
+    /// Something has happened that a process's polling loops should look at.
+    pub(crate) fn activity(&mut self, process: u32) {
+        let state = &mut self.processes[process as usize];
+        state.activity += 1;
+        state.busy_at = self.cursor;
+        for index in 0..state.threads.len() {
+            let id = self.processes[process as usize].threads[index];
+            let thread = &mut self.threads[id as usize];
+            thread.misses.0 = 0;
+            if matches!(thread.state, State::Blocked(wait) if wait.wakeup == Wakeup::Activity) {
+                self.wake(id);
+            }
+        }
+    }
+
+    /// The running thread may have changed what others poll under a lock. A real `idle` would
+    /// return sooner or later, so theirs do; ever later, or two pollers would never rest.
+    pub(crate) fn hint_activity(&mut self, process: u32) {
+        let state = &self.processes[process as usize];
+        let quiet_for = self.cursor.saturating_sub(state.busy_at);
+        if state.threads.len() < 2 || quiet_for > STUCK_AFTER {
+            return;
+        }
+        let at = self.cursor + (quiet_for / 32).max(50 * MICROSECOND);
+        for index in 0..state.threads.len() {
+            let id = self.processes[process as usize].threads[index];
+            if Some(id) != self.current {
+                let thread = &mut self.threads[id as usize];
+                thread.recheck_at = thread.recheck_at.min(at);
+                self.set_timer(id);
+            }
+        }
+    }
+
+    /// Most deadlines are never reached, so a timer is added only if it is the thread's earliest.
+    pub(super) fn set_timer(&mut self, id: u32) {
+        let thread = &mut self.threads[id as usize];
+        let deadline = thread.deadline();
+        if deadline < thread.timer_at {
+            thread.timer_at = deadline;
+            self.schedule(deadline, Event::Deadline(id));
+        }
+    }
+
+    pub(super) fn on_deadline(&mut self, id: u32) {
+        let thread = &mut self.threads[id as usize];
+        if thread.timer_at <= self.cursor {
+            thread.timer_at = NEVER;
+        }
+        match thread.deadline() <= self.cursor {
+            true => self.wake(id),
+            false => self.set_timer(id),
+        }
+    }
+}
