@@ -17,15 +17,16 @@
 
 pub mod backend;
 pub mod channel;
-#[cfg(any(test, feature = "mock"))]
-pub mod mock;
 pub mod collective;
 pub mod job;
 pub mod memory;
+#[cfg(any(test, feature = "mock"))]
+pub mod mock;
 pub mod nic;
 pub mod sync;
 pub mod topology;
 pub mod viability;
+pub mod workspace;
 
 mod digest;
 mod pattern;

@@ -1,6 +1,7 @@
 //! Buffers that are an allocation of their own, or the caller's memory.
 
 use std::any::Any;
+use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
@@ -40,14 +41,28 @@ impl<B: Backend> Allocation<B> {
                 (span, span.slice(skip.min(slack), pages))
             }
         };
-        let registrations = Registrations::default();
-        Ok(Self {
+        Ok(Self::of(backend, kind, allocated, usable))
+    }
+
+    /// A whole file, as [`Host::map_file`] maps it.
+    #[track_caller]
+    pub(crate) fn of_file(backend: &B, path: Option<&Path>, min_len: u64) -> Result<Self> {
+        let span = backend.host().map_file(path, min_len)?;
+        Ok(Self::of(backend, MemoryKind::Host, span, span))
+    }
+
+    fn of(backend: &B, kind: MemoryKind, allocated: Span, usable: Span) -> Self {
+        Self {
             backend: backend.clone(),
             kind,
             allocated,
             usable,
-            registrations,
-        })
+            registrations: Registrations::default(),
+        }
+    }
+
+    pub(crate) fn span(&self) -> Span {
+        self.usable
     }
 }
 

@@ -42,6 +42,8 @@ pub(crate) struct Block<B: Backend, O: ?Sized = dyn Owner<B>> {
     pub(crate) backend: B,
     pub(crate) kind: MemoryKind,
     pub(crate) span: Span,
+    /// Tells the blocks of one workspace from all others. It is 0 for those of none.
+    pub(crate) lender: usize,
     handles: AtomicUsize,
     /// The work of handles that are gone.
     left_behind: Mutex<Uses<B>>,
@@ -64,12 +66,19 @@ impl<B: Backend, O: Owner<B>> Block<B, O> {
             backend: backend.clone(),
             kind,
             span,
+            lender: 0,
             handles: AtomicUsize::new(1),
             left_behind: Mutex::default(),
             edge: backend.host().new_edge(),
             release,
             owner,
         }
+    }
+
+    /// The work that may still touch a block without handles.
+    #[inline]
+    pub(crate) fn uses_mut(&mut self) -> &mut Uses<B> {
+        unlocked(&mut self.left_behind)
     }
 }
 
@@ -102,6 +111,22 @@ impl<B: Backend> Block<B> {
         backend.host().acquire(edge);
         if !left_behind.is_empty() {
             uses.merge(&std::mem::take(left_behind));
+        }
+    }
+
+    /// Gives up the only handle, whose work stays in the block, without releasing the block.
+    ///
+    /// # Safety
+    /// As for [`inherit`](Self::inherit); and the caller does not use the handle again.
+    #[inline]
+    pub(super) unsafe fn vacate(block: NonNull<Self>, uses: &mut Uses<B>) {
+        // SAFETY: nobody else reaches the block.
+        let this = unsafe { &mut *block.as_ptr() };
+        this.backend.host().acquire(&this.edge);
+        if !uses.is_blank() {
+            let left_behind = unlocked(&mut this.left_behind);
+            let earlier = std::mem::replace(left_behind, std::mem::take(uses));
+            left_behind.merge(&earlier);
         }
     }
 

@@ -46,6 +46,19 @@ impl<B: Backend> Buffer<B> {
         }
     }
 
+    /// The block, with all the work on it, if it is this lender's and has no other handle. Any other
+    /// buffer is dropped.
+    #[inline]
+    pub(crate) fn into_block_of(self, lender: usize) -> Option<NonNull<Block<B>>> {
+        if self.block().lender != lender || !self.block().has_one_handle() {
+            return None;
+        }
+        let mut this = std::mem::ManuallyDrop::new(self);
+        // SAFETY: this is the only handle, and it is forgotten.
+        unsafe { Block::vacate(this.block, this.uses_mut()) };
+        Some(this.block)
+    }
+
     #[inline]
     pub(crate) fn block(&self) -> &Block<B> {
         // SAFETY: this handle keeps the block.

@@ -44,6 +44,7 @@ pub use stream::{Stream, StreamId};
 pub use timeline::Fence;
 pub use uses::Intent;
 
+pub(crate) use allocation::Allocation;
 pub(crate) use block::{Block, Owner};
 pub(crate) use registrations::Registrations;
 pub(crate) use timeline::Timeline;

@@ -76,6 +76,17 @@ impl<B: Backend> Timeline<B> {
         passed
     }
 
+    /// The last ticket that is known to have finished. It makes no driver call.
+    pub(crate) fn passed(&self) -> u64 {
+        let completed = self.completed.load(Ordering::Acquire);
+        self.backend.host().acquire(&self.edge);
+        completed
+    }
+
+    pub(crate) fn raw(&self) -> &RawStream<B> {
+        &self.raw
+    }
+
     fn saw(&self, ticket: u64) {
         self.backend.host().release(&self.edge);
         self.completed.fetch_max(ticket, Ordering::AcqRel);

@@ -31,6 +31,12 @@ impl<B: Backend> Uses<B> {
         self.0.is_empty()
     }
 
+    /// Whether it is empty and owns no memory, so that it need not be dropped.
+    #[inline]
+    pub(crate) fn is_blank(&self) -> bool {
+        !self.0.spilled() && self.0.is_empty()
+    }
+
     /// Each stream with the ticket that an access has to wait for.
     #[inline]
     pub(crate) fn before(&self, intent: Intent) -> impl Iterator<Item = (&Arc<Timeline<B>>, u64)> {

@@ -1,0 +1,174 @@
+//! Which streams may still touch freed memory.
+//!
+//! A freed block joins the pool of the one stream that has work on it, and that stream may take it
+//! again at once. No event is recorded until somebody else runs short.
+
+use std::sync::Arc;
+
+use super::Arena;
+use crate::memory::{Intent, MemoryError, Stream, Timeline, Uses};
+use crate::workspace::heap::{IDLE, Pending, Pool};
+use crate::workspace::lease::Slot;
+use crate::{Backend, Gpu, Host};
+
+/// The stream of one pool.
+pub(super) struct Tenant<B: Backend> {
+    timeline: Arc<Timeline<B>>,
+    /// The highest ticket of any hole.
+    last: u64,
+    /// The ticket that was last polled for. A busy stream passes it in time, unlike its latest.
+    asked: u64,
+}
+
+impl<B: Backend> Arena<B> {
+    #[inline]
+    pub(super) fn pool_of(&self, stream: Option<&Stream<B>>) -> Pool {
+        stream
+            .and_then(|stream| self.find_pool(stream.timeline()))
+            .unwrap_or(IDLE)
+    }
+
+    #[inline]
+    fn find_pool(&self, timeline: &Arc<Timeline<B>>) -> Option<Pool> {
+        let is_its = |tenant: &Option<Tenant<B>>| {
+            tenant
+                .as_ref()
+                .is_some_and(|tenant| Arc::ptr_eq(&tenant.timeline, timeline))
+        };
+        self.tenants
+            .iter()
+            .position(is_its)
+            .map(|index| index as Pool + 1)
+    }
+
+    fn add_pool(&mut self, timeline: &Arc<Timeline<B>>) -> Pool {
+        if self.tenants.iter().all(Option::is_some) {
+            // A program that keeps making streams must not keep making pools. A failed GPU shows later.
+            drop(self.settle_pools(false));
+        }
+        let index = self
+            .tenants
+            .iter()
+            .position(Option::is_none)
+            .unwrap_or_else(|| {
+                self.tenants.push(None);
+                usize::from(self.heap.add_pool()) - 1
+            });
+        self.tenants[index] = Some(Tenant {
+            timeline: Arc::clone(timeline),
+            last: 0,
+            asked: 0,
+        });
+        index as Pool + 1
+    }
+
+    fn tenant(&mut self, pool: Pool) -> &mut Tenant<B> {
+        self.tenants[usize::from(pool) - 1]
+            .as_mut()
+            .expect("a pool with holes has a stream")
+    }
+
+    /// Makes the CPU, NICs and other streams wait for the work on a block's last life.
+    pub(super) fn inherit(&mut self, uses: &mut Uses<B>, pending: Pending) {
+        let timeline = &self.tenant(pending.pool).timeline;
+        if !timeline.has_passed(pending.ticket) {
+            uses.add(timeline, pending.ticket, Intent::Write);
+        }
+    }
+
+    /// Frees a block that streams have used.
+    #[inline(never)]
+    #[track_caller]
+    pub(super) fn free_used(&mut self, mut slot: Slot<B>) {
+        slot.uses().prune();
+        if slot.uses().before(Intent::Write).nth(1).is_some() {
+            return self.contested.push(slot);
+        }
+        let (backend, span) = (&self.home.shared.backend, slot.span());
+        let pending = match slot.uses().pop() {
+            None => {
+                backend.host().end_block(span);
+                Pending::default()
+            }
+            Some(fence) => {
+                backend.gpu().end_block(fence.timeline.raw(), span);
+                let pool = self
+                    .find_pool(&fence.timeline)
+                    .unwrap_or_else(|| self.add_pool(&fence.timeline));
+                let tenant = self.tenant(pool);
+                tenant.last = tenant.last.max(fence.ticket);
+                Pending {
+                    pool,
+                    ticket: fence.ticket,
+                }
+            }
+        };
+        self.heap.free(slot.lease().key, pending);
+        self.spare.push(slot);
+    }
+
+    /// Whether any free memory is waiting for a stream.
+    pub fn is_busy(&self) -> bool {
+        !self.contested.is_empty() || self.tenants.iter().any(Option::is_some)
+    }
+
+    /// Makes the memory that streams are done with free for all. With `wait`, that is all of it.
+    #[track_caller]
+    pub fn settle(&mut self, wait: bool) -> Result<(), MemoryError> {
+        self.settle_contested(wait)?;
+        self.settle_pools(wait)
+    }
+
+    #[track_caller]
+    pub(super) fn settle_contested(&mut self, wait: bool) -> Result<(), MemoryError> {
+        let mut result = Ok(());
+        for mut slot in std::mem::take(&mut self.contested) {
+            for (timeline, ticket) in slot.uses().before(Intent::Write) {
+                result = result.and_then(|()| advance(timeline, ticket, wait).map(drop));
+            }
+            self.free_used(slot);
+        }
+        result
+    }
+
+    #[track_caller]
+    fn settle_pools(&mut self, wait: bool) -> Result<(), MemoryError> {
+        for (entry, pool) in self.tenants.iter_mut().zip(1..) {
+            let Some(tenant) = entry else { continue };
+            if self.heap.has_holes(pool) {
+                if advance(&tenant.timeline, tenant.asked, wait)? {
+                    tenant.asked = tenant.last;
+                    advance(&tenant.timeline, tenant.asked, wait)?;
+                }
+                self.heap.settle(pool, tenant.timeline.passed());
+            }
+            if !self.heap.has_holes(pool) {
+                *entry = None;
+            }
+        }
+        Ok(())
+    }
+
+    /// All the work that may touch the holes.
+    pub(super) fn pending_work(&self) -> Uses<B> {
+        let mut uses = Uses::default();
+        for tenant in self.tenants.iter().flatten() {
+            uses.add(&tenant.timeline, tenant.last, Intent::Write);
+        }
+        uses
+    }
+}
+
+/// Whether the stream has passed the ticket.
+#[track_caller]
+fn advance<B: Backend>(
+    timeline: &Timeline<B>,
+    ticket: u64,
+    wait: bool,
+) -> Result<bool, MemoryError> {
+    Ok(if wait {
+        timeline.wait(ticket).map(|()| true)
+    } else {
+        timeline.poll(ticket)
+    }?)
+}
