@@ -15,5 +15,6 @@ pub mod series;
 pub mod size;
 pub mod statistics;
 pub mod table;
+pub mod trace;
 pub mod verdict;
 pub mod wording;

@@ -44,7 +44,14 @@ pub(super) enum Scope {
 
 impl What {
     /// What runs when no benchmark is named.
-    pub const SUITE: &[Self] = &[Self::WriteBw, Self::WriteLat, Self::Copy, Self::AllReduce, Self::Pairs];
+    pub const SUITE: &[Self] = &[
+        Self::WriteBw,
+        Self::WriteLat,
+        Self::Copy,
+        Self::Workspace,
+        Self::AllReduce,
+        Self::Pairs,
+    ];
 
     pub(super) fn run<B: Backend>(self, cx: &mut Context<'_, B>) -> Result<()> {
         match self {
@@ -55,6 +62,7 @@ impl What {
             Self::SendLat => super::verbs::latency(cx, Verb::Send),
             Self::ReadLat => super::verbs::latency(cx, Verb::Read),
             Self::Copy => super::copy::run(cx),
+            Self::Workspace => super::workspace::run(cx),
             Self::AllReduce
             | Self::AllGather
             | Self::ReduceScatter

@@ -12,6 +12,7 @@ mod options;
 mod pairs;
 mod predict;
 mod verbs;
+mod workspace;
 
 pub use catalogue::What;
 pub use harness::{Collector, Context, Event, Place, Refusal, Session, describe_machine};

@@ -1,11 +1,12 @@
 //! What the flags of `gdrkit bench` ask of the benchmarks.
 
-use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use gdrkit::nic::NicSettings;
 
 use super::What;
+use crate::trace::Trace;
 
 /// Where the buffers are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, strum::Display, strum::EnumString)]
@@ -71,7 +72,7 @@ pub struct Options {
     /// `--lane`.
     pub lane: Option<String>,
     /// `--trace`.
-    pub trace: Option<PathBuf>,
+    pub trace: Option<Arc<Trace>>,
     /// `--qps`.
     pub qps: Option<u32>,
     /// `--depth`: requests in flight on each queue pair.

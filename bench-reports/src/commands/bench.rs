@@ -15,6 +15,7 @@ use super::{Status, percentage};
 use crate::bench::{self, Collector, Event, Memory, Options, Place, Session, Sizes, What};
 use crate::output::{self, Outputs};
 use crate::run_file::Run;
+use crate::trace::Trace;
 use crate::{size, table};
 
 /// Measure bandwidth, latency, the allocator or collectives, on this hardware or a simulated cluster
@@ -223,7 +224,12 @@ impl Args {
             algorithm: work.algorithm.clone(),
             memory: work.memory,
             lane: work.lane.clone(),
-            trace: work.trace.clone(),
+            trace: work
+                .trace
+                .as_deref()
+                .map(Trace::load)
+                .transpose()?
+                .map(Into::into),
             qps: work.qps,
             depth: work.depth,
             inline_bytes: work.inline,

@@ -13,6 +13,21 @@ pub struct Allocator {
     pub peak_reserved_bytes: u64,
     /// The same, in the second half of the trace's steps.
     pub steady_reserved_bytes: u64,
+    /// How often memory was mapped, unmapped, allocated or freed in that second half.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub steady_driver_calls: Option<u64>,
+    /// How many pages were given up in one place for use in another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remapped_pages: Option<u64>,
+    /// The most bytes taken from the device at once in any pass, the warm ones included.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warm_peak_reserved_bytes: Option<u64>,
+    /// The time of a pair in the first pass, which takes the memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_pass_ns_per_pair: Option<f64>,
+    /// The time of a warm pair whose buffer is dropped, as any thread may, instead of freed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dropping_ns_per_pair: Option<f64>,
     /// Separate estimates of `ns_per_pair`, for `gdrkit compare`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub samples_ns: Vec<f64>,

@@ -1,0 +1,141 @@
+//! `workspace`: replays an allocation trace, for the allocator's memory and its time.
+//!
+//! A pass is the whole trace, and then frees of what it leaves live. The bytes come from a checked
+//! first pass on one fresh workspace, and the times from unchecked passes on another.
+
+mod audit;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Result;
+use gdrkit::Backend;
+use gdrkit::memory::{Buffer, MemoryKind, Stream};
+use gdrkit::workspace::{Config, Workspace, WorkspaceError};
+
+use super::{Context, Refusal};
+use crate::run_file::Allocator;
+use crate::size;
+use crate::trace::{Event, Trace};
+
+/// Warm passes are as many as replay about this many allocations, within the two bounds.
+const WARM_ALLOCATIONS: usize = 500_000;
+const LEAST_PASSES: usize = 8;
+const MOST_PASSES: usize = 20;
+
+pub(super) fn run<B: Backend>(cx: &mut Context<'_, B>) -> Result<()> {
+    let trace = cx
+        .options
+        .trace
+        .clone()
+        .unwrap_or_else(|| Arc::new(Trace::built_in()));
+    let figures = measure(cx, &trace).map_err(|error| match error.downcast_ref() {
+        Some(WorkspaceError::OutOfMemory(_)) => {
+            let peak = size::format(trace.peak_live_bytes);
+            Refusal(format!(
+                "the trace {} holds up to {peak}, which does not fit: {error}",
+                trace.name
+            ))
+            .into()
+        }
+        _ => cx.shared_error(format_args!("{error:#}")),
+    })?;
+    cx.begin(|result| {
+        result.set("trace", &trace.name);
+        result.allocator = Some(figures);
+    });
+    Ok(())
+}
+
+fn measure<B: Backend>(cx: &Context<'_, B>, trace: &Trace) -> Result<Allocator> {
+    let fresh = || Workspace::new(&cx.backend, Config::on(cx.memory()));
+    let streams: Vec<Option<Stream<B>>> = match cx.memory() {
+        MemoryKind::Gpu(gpu) => (0..trace.streams)
+            .map(|_| Stream::new(&cx.backend, gpu).map(Some))
+            .collect::<Result<_, _>>()?,
+        _ => vec![None; trace.streams],
+    };
+    let figures = audit::audit(&fresh()?, &streams, trace)?;
+
+    let workspace = fresh()?;
+    let scope = workspace.enter();
+    let mut replay = Replay {
+        workspace: &scope,
+        streams: &streams,
+        trace,
+        slots: (0..trace.slots).map(|_| None).collect(),
+    };
+    let passes = (WARM_ALLOCATIONS / trace.allocations()).clamp(LEAST_PASSES, MOST_PASSES);
+    let passes = cx.options.iterations.map_or(passes, |count| count as usize);
+    let first_pass = replay.pass(Workspace::free)?;
+    for _ in 0..cx.options.warmup.unwrap_or(0) {
+        replay.pass(Workspace::free)?;
+    }
+    let mut samples_ns = (0..passes)
+        .map(|_| replay.pass(Workspace::free))
+        .collect::<Result<Vec<f64>, _>>()?;
+    let dropping = (0..passes.div_ceil(4))
+        .map(|_| replay.pass(|_, buffer| drop(buffer)))
+        .collect::<Result<Vec<f64>, _>>()?;
+    let best = |times: &[f64]| times.iter().copied().fold(f64::INFINITY, f64::min);
+    Ok(Allocator {
+        ns_per_pair: best(&samples_ns),
+        first_pass_ns_per_pair: Some(first_pass),
+        dropping_ns_per_pair: Some(best(&dropping)),
+        warm_peak_reserved_bytes: Some(scope.stats().peak_reserved_bytes),
+        // The early passes still move pages, which is no noise to compare runs by.
+        samples_ns: samples_ns.split_off(passes / 2),
+        ..figures
+    })
+}
+
+#[inline(always)]
+fn alloc<B: Backend>(
+    workspace: &Workspace<B>,
+    stream: &Option<Stream<B>>,
+    bytes: u64,
+) -> Result<Buffer<B>, WorkspaceError> {
+    match stream {
+        Some(stream) => workspace.alloc_on(stream, bytes),
+        None => workspace.alloc(bytes),
+    }
+}
+
+struct Replay<'a, B: Backend> {
+    workspace: &'a Workspace<B>,
+    /// Host memory has none.
+    streams: &'a [Option<Stream<B>>],
+    trace: &'a Trace,
+    slots: Vec<Option<Buffer<B>>>,
+}
+
+impl<B: Backend> Replay<'_, B> {
+    /// One pass, and its real time for each allocation and free, in nanoseconds.
+    #[inline(never)]
+    fn pass(&mut self, free: impl Fn(&Workspace<B>, Buffer<B>)) -> Result<f64, WorkspaceError> {
+        let (workspace, start) = (self.workspace, Instant::now());
+        for &event in &self.trace.events {
+            match event {
+                Event::Alloc {
+                    slot,
+                    stream,
+                    bytes,
+                } => {
+                    self.slots[slot as usize] =
+                        Some(alloc(workspace, &self.streams[usize::from(stream)], bytes)?);
+                }
+                Event::Free { slot } => {
+                    if let Some(buffer) = self.slots[slot as usize].take() {
+                        free(workspace, buffer);
+                    }
+                }
+                Event::Step => workspace.end_step()?,
+            }
+        }
+        for buffer in self.slots.iter_mut().filter_map(Option::take) {
+            free(workspace, buffer);
+        }
+        workspace.end_step()?;
+        Ok(start.elapsed().as_nanos() as f64 / self.trace.allocations() as f64)
+    }
+}
