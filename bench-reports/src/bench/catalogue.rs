@@ -83,6 +83,33 @@ impl What {
         )
     }
 
+    /// Whether it is one of nccl-tests'.
+    fn is_collective(self) -> bool {
+        self.scope() == Scope::All && self != Self::Pairs
+    }
+
+    /// Whether it keeps a window of messages in flight between two ranks.
+    pub(super) fn is_stream(self) -> bool {
+        matches!(
+            self,
+            Self::WriteBw | Self::SendBw | Self::ReadBw | Self::ChannelBw
+        )
+    }
+
+    /// Whether one of the flags that concern only some benchmarks concerns this one.
+    pub(super) fn reads(self, flag: &str) -> bool {
+        let on_a_channel =
+            self.is_collective() || matches!(self, Self::ChannelBw | Self::ChannelLat);
+        match flag {
+            "--lane" => on_a_channel,
+            "--qps" => on_a_channel || self.is_stream(),
+            "--depth" | "--bidirectional" => self.is_stream(),
+            "--inline" => self.is_raw_verbs(),
+            "--trace" => self == Self::Workspace,
+            _ => self.is_collective(),
+        }
+    }
+
     pub(super) fn scope(self) -> Scope {
         match self {
             Self::Copy | Self::Workspace => Scope::One,

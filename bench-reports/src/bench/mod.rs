@@ -17,4 +17,4 @@ mod workspace;
 pub use catalogue::What;
 pub use harness::{Collector, Context, Event, Place, Refusal, Session, describe_machine};
 pub use options::{Memory, Options, Sizes};
-pub use predict::{DEFAULT_MIN_SHARE_PCT, predict};
+pub use predict::{DEFAULT_MIN_SHARE_PCT, predict, predict_like};

@@ -93,6 +93,27 @@ pub struct Options {
     pub timeout: Duration,
 }
 
+impl Options {
+    /// Those of the flags that concern only some benchmarks which were given.
+    pub(super) fn given_flags(&self) -> impl Iterator<Item = &'static str> {
+        let flags = [
+            ("-d", self.data_type.is_some()),
+            ("-o", self.op.is_some()),
+            ("--root", self.root.is_some()),
+            ("--algorithm", self.algorithm.is_some()),
+            ("--lane", self.lane.is_some()),
+            ("--trace", self.trace.is_some()),
+            ("--qps", self.qps.is_some()),
+            ("--depth", self.depth.is_some()),
+            ("--inline", self.inline_bytes.is_some()),
+            ("--bidirectional", self.bidirectional),
+        ];
+        flags
+            .into_iter()
+            .filter_map(|(flag, given)| given.then_some(flag))
+    }
+}
+
 impl Default for Options {
     fn default() -> Self {
         Self {

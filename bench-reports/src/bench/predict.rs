@@ -12,6 +12,8 @@ use crate::run_file::{Expectation, Measurement, Run, Tool};
 /// What `--min-share` is unless it is given.
 pub const DEFAULT_MIN_SHARE_PCT: f64 = 80.0;
 
+const SHORT_BATCH: u64 = 200;
+
 /// Runs each result of `run` again on `cluster`, and fills in its predicted times and bottlenecks.
 /// A result that cannot be run there gets a note that says why.
 ///
@@ -22,6 +24,12 @@ pub fn predict(run: &mut Run, cluster: &Cluster, min_share_pct: f64) -> Result<(
         min_share_pct >= 0.0,
         "the least share cannot be {min_share_pct}%"
     );
+    predict_like(run, &Options::default(), cluster, min_share_pct);
+    Ok(())
+}
+
+/// [`predict`] for a run that was made with `options`, which say more than a run file does.
+pub fn predict_like(run: &mut Run, options: &Options, cluster: &Cluster, min_share_pct: f64) {
     run.expectation = Some(Expectation {
         cluster: cluster.name().to_owned(),
         min_share_pct,
@@ -35,24 +43,40 @@ pub fn predict(run: &mut Run, cluster: &Cluster, min_share_pct: f64) -> Result<(
         if result.points.is_empty() && result.pairs.is_empty() {
             continue;
         }
-        match simulate(origin, result, cluster) {
+        match simulate(origin, result, options, cluster) {
             Ok(predicted) => adopt(result, &predicted, min_share_pct),
             Err(error) => result.notes.push(format!("not predicted: {error:#}")),
         }
     }
     run.results = results;
-    Ok(())
 }
 
-fn simulate(origin: &Run, result: &Measurement, cluster: &Cluster) -> Result<Measurement> {
+fn simulate(
+    origin: &Run,
+    result: &Measurement,
+    given: &Options,
+    cluster: &Cluster,
+) -> Result<Measurement> {
     let what: What = result
         .name
         .parse()
         .ok()
         .with_context(|| format!("gdrkit has no benchmark {}", result.name))?;
-    let mut options = options(origin, result)?;
+    let gpus = cluster.topology().gpus().len();
+    let mut options = Options {
+        // A short batch is dominated by filling the pipeline, so its length is part of the question.
+        iterations: given.iterations.filter(|&count| count <= SHORT_BATCH),
+        warmup: given.warmup.map(|count| count.min(SHORT_BATCH)),
+        gpus: given
+            .gpus
+            .iter()
+            .copied()
+            .filter(|&gpu| gpu < gpus)
+            .collect(),
+        ..options(origin, result)?
+    };
     let mut cluster = layout(what, result, cluster)?;
-    if what.is_raw_verbs() && result.nodes == Some(1) {
+    if what.is_raw_verbs() && result.nodes == Some(1) && origin.tool == Tool::Perftest {
         // Both ends of a loopback are on one NIC.
         options.gpus = vec![0];
     }

@@ -1,15 +1,16 @@
 //! `gdrkit doctor`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use gdrkit::Backend;
 use gdrkit::job::{self, Survey};
 use gdrkit::nic::NicSettings;
-use gdrkit::viability::{self, Diagnosis, NodeSummary, Verdict, Viability, diagnose_cluster};
+use gdrkit::viability::{
+    self, Diagnosis, NodeReport, Verdict, Viability, diagnose_cluster, host_list,
+};
+use gdrkit::{Backend, Host};
 use gdrkit_hw::Hardware;
-use serde::{Deserialize, Serialize};
 
 use super::Status;
 use super::bench::PeerArgs;
@@ -40,14 +41,6 @@ pub struct Args {
     outputs: Outputs,
     #[command(flatten)]
     peers: PeerArgs,
-}
-
-/// What one rank saw.
-#[derive(Serialize, Deserialize)]
-struct Examination {
-    node: usize,
-    summary: NodeSummary,
-    diagnoses: Vec<Diagnosis>,
 }
 
 /// Checks this machine, or with a launcher or `--sim` every node.
@@ -92,71 +85,33 @@ fn examine<B: Backend>(
     let host = backend.host();
     let mut survey = Survey::join(host, peers)?;
     let viability = Viability::check(backend, settings).context("--nic")?;
-    let own = Examination {
-        node: survey.node(),
-        summary: viability.summary(host),
-        diagnoses: viability.diagnose(backend),
-    };
-    let Some(all) = survey.gather(&own)? else {
+    let Some(all) = survey.gather(&viability.report(backend))? else {
         return Ok(None);
     };
-    describe_machine(&mut run, &own.summary.identity.host_name, &viability);
-    run.checks = merge(all, host_of);
+    describe_machine(&mut run, &host.identity().host_name, &viability);
+    let absence = absence(&all, host_of);
+    let diagnoses = diagnose_cluster(all.into_iter().flatten());
+    run.checks = diagnoses.into_iter().map(check).chain(absence).collect();
     Ok(Some(run))
 }
 
-/// One list for all nodes, in which what several nodes say alike stands once.
-fn merge(ranks: Vec<Option<Examination>>, host_of: &dyn Fn(usize) -> Option<String>) -> Vec<Check> {
-    let absent = ranks.iter().enumerate().filter(|(_, it)| it.is_none());
-    let mut absent: Vec<String> = absent
-        .map(|(rank, _)| host_of(rank).unwrap_or(format!("rank {rank}")))
+fn absence(
+    ranks: &[Option<NodeReport>],
+    host_of: &dyn Fn(usize) -> Option<String>,
+) -> Option<Check> {
+    let absent = (0..ranks.len()).filter(|&rank| ranks[rank].is_none());
+    let names: BTreeSet<String> = absent
+        .map(|rank| host_of(rank).unwrap_or(format!("rank {rank}")))
         .collect();
-    absent.dedup();
-
-    let mut summaries = BTreeMap::new();
-    let mut places = BTreeMap::new();
-    let mut said: Vec<(Diagnosis, BTreeSet<usize>)> = Vec::new();
-    for examination in ranks.into_iter().flatten() {
-        summaries
-            .entry(examination.node)
-            .or_insert(examination.summary);
-        for diagnosis in examination.diagnoses {
-            let key = (diagnosis.subject.clone(), diagnosis.evidence.clone());
-            let place = *places.entry(key).or_insert(said.len());
-            if place == said.len() {
-                said.push((diagnosis, Default::default()));
-            }
-            said[place].1.insert(examination.node);
-        }
-    }
-
-    let mut checks = Vec::new();
-    for (mut diagnosis, nodes) in said {
-        if summaries.len() > 1 {
-            let names = nodes
-                .iter()
-                .map(|node| summaries[node].identity.host_name.clone());
-            let on = match nodes.len() {
-                count if count == summaries.len() => format!("all {count} nodes"),
-                _ => names.collect::<Vec<_>>().join(", "),
-            };
-            diagnosis.evidence = format!("{on}: {}", diagnosis.evidence);
-        }
-        checks.push(check(diagnosis));
-    }
-    let summaries: Vec<NodeSummary> = summaries.into_values().collect();
-    checks.extend(diagnose_cluster(&summaries).into_iter().map(check));
-    if !absent.is_empty() {
-        checks.push(Check {
-            name: "ranks".to_owned(),
-            status: CheckStatus::Fail,
-            detail: format!("no answer from {}", absent.join(", ")),
-            fix: Some(
-                "check that they are up, were started, and reach rank 0's address".to_owned(),
-            ),
-        });
-    }
-    checks
+    (!names.is_empty()).then(|| Check {
+        name: "ranks".to_owned(),
+        status: CheckStatus::Fail,
+        detail: format!(
+            "no answer from {}",
+            host_list(names.iter().map(String::as_str))
+        ),
+        fix: Some("check that they are up, were started, and reach rank 0's address".to_owned()),
+    })
 }
 
 fn check(diagnosis: Diagnosis) -> Check {

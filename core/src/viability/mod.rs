@@ -23,7 +23,7 @@ pub(crate) mod tests;
 
 use std::sync::Arc;
 
-pub use diagnosis::{Diagnosis, NodeSummary, Verdict, diagnose_cluster};
+pub use diagnosis::{Diagnosis, NodeReport, Verdict, diagnose_cluster, host_list};
 pub use nics::WorkingPort;
 pub use obstacle::{NotViable, Obstacle};
 

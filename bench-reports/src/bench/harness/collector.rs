@@ -47,6 +47,8 @@ pub struct Collector {
     pub refusals: Vec<String>,
     /// Whether missing hardware is among those reasons.
     pub lacks_hardware: bool,
+    /// Whether a signal has ended the run.
+    pub interrupted: bool,
     skipped: Vec<String>,
     running: Option<What>,
     /// Where the running benchmark's results start.
@@ -105,17 +107,20 @@ impl Collector {
                 self.run.trace_hash = Some(format!("{:016x}", self.trace_hash));
             }
             Event::Interrupted => {
-                self.run.partial = true;
+                (self.interrupted, self.run.partial) = (true, true);
                 let during = self.running.map(|what| format!(" during {what}"));
                 let error = format!("interrupted{}", during.unwrap_or_default());
                 self.run.errors.push(error);
             }
-            // A suite of which nothing could run was refused.
-            Event::Finished if !self.has_results() => {
-                self.lacks_hardware |= !self.skipped.is_empty();
-                self.refusals.append(&mut self.skipped);
+            Event::Finished => {
+                self.running = None;
+                // A suite of which nothing could run was refused.
+                if !self.has_results() {
+                    self.lacks_hardware |= !self.skipped.is_empty();
+                    self.refusals.append(&mut self.skipped);
+                }
             }
-            Event::Progress(_) | Event::Finished => {}
+            Event::Progress(_) => {}
         }
     }
 
@@ -128,11 +133,6 @@ impl Collector {
                 || result.failed()
         };
         self.run.results.iter().any(is_more_than_a_note)
-    }
-
-    /// The benchmark that is running, or ran last.
-    pub fn running(&self) -> Option<What> {
-        self.running
     }
 
     /// The running benchmark's latest result, which is made if it has none yet.

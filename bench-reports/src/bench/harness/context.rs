@@ -149,7 +149,7 @@ impl<'a, B: Backend> Context<'a, B> {
                 route.name, route.path
             ))
         });
-        let both_ways = self.options.bidirectional && self.what.to_string().ends_with("-bw");
+        let both_ways = self.options.bidirectional && self.what.is_stream();
         let (ways, each_way) = if both_ways {
             (2.0, ", each way")
         } else {

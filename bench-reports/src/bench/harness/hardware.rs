@@ -52,6 +52,10 @@ fn run_in_job(
     let job = Job::join(rank.backend.host(), settings)?;
     let needs_peers = benchmarks.iter().any(|what| what.scope() != Scope::One);
     if job.launcher() == Launcher::None && needs_peers && threads > 1 {
+        let assumption = format!(
+            "no launcher or peer was given, so the {threads} ranks are threads of one process"
+        );
+        rank.report(Event::Run(Box::new(|run| run.assumptions.push(assumption))));
         run_as_threads(rank, threads, benchmarks)
     } else {
         rank.run(&job, benchmarks)

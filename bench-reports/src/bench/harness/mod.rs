@@ -86,6 +86,16 @@ impl Session {
         }
     }
 
+    /// A remark for each flag that was given and that none of the benchmarks reads.
+    pub fn unused_flags(&self) -> impl Iterator<Item = String> {
+        let is_read = |flag| self.planned().iter().any(|what| what.reads(flag));
+        let unused = self
+            .options
+            .given_flags()
+            .filter(move |&flag| !is_read(flag));
+        unused.map(|flag| format!("{flag} has no effect on these benchmarks"))
+    }
+
     fn is_suite(&self) -> bool {
         self.benchmarks.is_empty()
     }

@@ -1,21 +1,22 @@
 //! What shows only when machines are compared: identities, link layers, MTUs and versions.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use super::nics::{MTU_FIX, RATE_FIX, mtu_evidence};
-use super::{Diagnosis, Notes, Viability, group, list_groups};
+use super::{Notes, Viability, group, list_groups};
 use crate::Host;
 use crate::backend::host::Identity;
 use crate::nic::PortAddress;
 
 /// What one process tells the others about its machine.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NodeSummary {
-    /// Which machine and container it is.
+pub(super) struct NodeSummary {
     pub identity: Identity,
-    gpus: usize,
+    /// The PCI addresses of its GPUs.
+    gpus: BTreeSet<String>,
+    kernel: Option<String>,
     gpu_driver: Option<String>,
     /// The ports that its GPUs use, or without a GPU the one for host memory.
     ports: Vec<UsedPort>,
@@ -29,46 +30,74 @@ struct UsedPort {
     firmware: Option<String>,
 }
 
-impl Viability {
-    /// This machine, for [`diagnose_cluster`].
-    pub fn summary(&self, host: &impl Host) -> NodeSummary {
-        let mut nics: Vec<usize> = self.matched.iter().flatten().copied().collect();
+impl NodeSummary {
+    pub fn of(viability: &Viability, host: &impl Host) -> Self {
+        let mut nics: Vec<usize> = viability.matched.iter().flatten().copied().collect();
         if nics.is_empty() {
-            nics.extend(self.nic_for(None));
+            nics.extend(viability.nic_for(None));
         }
         nics.sort_unstable();
         nics.dedup();
         let used = |nic| {
-            let port = self.port(nic).ok()?;
-            let known = (self.facts.nics.iter()).find(|known| *known.name == *port.address.nic);
+            let port = viability.port(nic).ok()?;
+            let known =
+                (viability.facts.nics.iter()).find(|known| *known.name == *port.address.nic);
             Some(UsedPort {
-                name: self.port_name(nic),
+                name: viability.port_name(nic),
                 address: port.address.clone(),
                 rate_mbps: port.info.rate_mbps,
                 firmware: known.and_then(|known| known.firmware.clone()),
             })
         };
-        NodeSummary {
+        Self {
             identity: host.identity(),
-            gpus: self.gpus.len(),
-            gpu_driver: self.facts.gpu_driver_version.clone(),
+            gpus: viability
+                .gpus
+                .iter()
+                .map(|gpu| gpu.bus_id.clone())
+                .collect(),
+            kernel: viability.facts.kernel_release.clone(),
+            gpu_driver: viability.facts.gpu_driver_version.clone(),
             ports: nics.into_iter().filter_map(used).collect(),
         }
+    }
+
+    /// Takes in what another process of the same node saw.
+    pub fn add(&mut self, other: Self) {
+        self.gpus.extend(other.gpus);
+        for port in other.ports {
+            if self.ports.iter().all(|known| known.name != port.name) {
+                self.ports.push(port);
+            }
+        }
+    }
+
+    /// What should be equal on all nodes, each under the subject of the check that shows it.
+    pub fn traits(&self) -> impl Iterator<Item = (&str, String)> {
+        let ports = self.ports.iter().map(|port| {
+            let link = (
+                port.address.protocol(),
+                port.address.mtu_bytes,
+                port.rate_mbps,
+            );
+            (&*port.name, format!("{link:?} {:?}", port.firmware))
+        });
+        let cuda = format!("{:?} {}", self.gpu_driver, self.gpus.len());
+        ports.chain([("kernel", format!("{:?}", self.kernel)), ("CUDA", cuda)])
     }
 }
 
 /// Compares machines, given one summary for each machine or isolated container.
-pub fn diagnose_cluster(nodes: &[NodeSummary]) -> Vec<Diagnosis> {
-    let mut notes = Notes::default();
+pub(super) fn compare(nodes: &[&NodeSummary], notes: &mut Notes) {
     if nodes.len() < 2 {
         notes.unknown(
             "peers",
             "one machine cannot show whether its peers have the same MTU and link layer, or its host name",
             "run this on all nodes at once, under a launcher or with --rendezvous",
         );
-        return notes.0;
+        return;
     }
-    identities(nodes, &mut notes);
+    identities(nodes, notes);
     let host = |node: &NodeSummary| node.identity.host_name.clone();
     let of_ports = |value: fn(&UsedPort) -> Option<String>| {
         let ports = nodes
@@ -113,13 +142,12 @@ pub fn diagnose_cluster(nodes: &[NodeSummary]) -> Vec<Diagnosis> {
     let drivers = of_nodes(|node| node.gpu_driver.clone());
     let fix = "install one driver version everywhere";
     compare("GPU driver of all nodes", drivers, str::to_owned, fix);
-    let gpus = of_nodes(|node| Some(node.gpus.to_string()));
+    let gpus = of_nodes(|node| Some(node.gpus.len().to_string()));
     let fix = "where a GPU is missing, look for Xid 79 in `dmesg`";
     compare("GPU count of all nodes", gpus, str::to_owned, fix);
-    notes.0
 }
 
-fn identities(nodes: &[NodeSummary], notes: &mut Notes) {
+fn identities(nodes: &[&NodeSummary], notes: &mut Notes) {
     const SUBJECT: &str = "host names";
     let mut by_name: BTreeMap<&str, Vec<&Identity>> = BTreeMap::new();
     for identity in nodes.iter().map(|node| &node.identity) {

@@ -22,7 +22,13 @@ fn drivers(viability: &Viability, notes: &mut Notes) {
             let evidence = format!("driver {driver}, CUDA {cuda}; GPUs visible: {}", gpus.len());
             notes.pass("CUDA", evidence);
         }
-        Err(obstacle) => notes.obstacle("CUDA", Verdict::Fail, obstacle),
+        Err(obstacle) => {
+            let evidence = match facts.gpus.len() {
+                0 => obstacle.to_string(),
+                count => format!("{obstacle}; NVIDIA GPUs on the PCI bus: {count}"),
+            };
+            notes.fail("CUDA", evidence, &obstacle.fix());
+        }
     }
     match &viability.no_nics {
         Some(obstacle) => notes.obstacle("verbs", Verdict::Fail, obstacle),

@@ -3,12 +3,15 @@
 
 mod cluster;
 mod gpus;
+mod hosts;
 mod machine;
+mod merge;
 mod nics;
 
 use serde::{Deserialize, Serialize};
 
-pub use cluster::{NodeSummary, diagnose_cluster};
+pub use hosts::host_list;
+pub use merge::{NodeReport, diagnose_cluster};
 
 use super::{Obstacle, Viability};
 use crate::Backend;

@@ -1,6 +1,7 @@
 //! Each NIC's port, GID and PCIe link, and whether the ports agree with each other.
 
 use super::{Notes, Verdict, Viability, group, list_groups};
+use crate::backend::host::PcieLink;
 use crate::backend::verbs::LinkLayer;
 use crate::nic::{GidReach, GidTable, NicError, NicSettings};
 use crate::viability::nics::unreachable_node;
@@ -95,6 +96,16 @@ fn working_port<B: Backend>(
 
     if let Some(pci) = pci::nic_pci(facts, device) {
         notes.pcie_link(&name, pci, false);
+        let is_too_narrow =
+            |link: &PcieLink| pci.max_link == Some(*link) && link.gb_per_s() * 8.0 < gbit_per_s;
+        if let Some(link) = pci.link.filter(is_too_narrow) {
+            let evidence = format!(
+                "PCIe {link} carries under {:.0} Gb/s, and the port runs at {gbit_per_s}",
+                link.gb_per_s() * 8.0
+            );
+            let fix = "expect no more than that, unless the card has a second PCIe link or this is a virtual function";
+            notes.warn(&format!("{name} PCIe capacity"), evidence, fix);
+        }
     }
     if let Ok(opened) = viability.open(backend, nic) {
         let verbs = backend.verbs();

@@ -11,7 +11,7 @@ use crate::backend::verbs::{DeviceInfo, Gid, GidEntry, GidKind, LinkLayer, PortI
 use crate::backend::{Cause, DeviceError, Errno};
 use crate::mock::{MockBackend, MockGpu, MockHost, MockVerbs};
 use crate::topology::Topology;
-use crate::viability::{Diagnosis, NodeSummary, Settings, Verdict, Viability};
+use crate::viability::{Diagnosis, NodeReport, Settings, Verdict, Viability};
 
 /// Two GPUs, each under one switch with its NIC.
 const TOPOLOGY: &str = "
@@ -108,7 +108,12 @@ impl Machine {
         Self {
             cuda: None,
             verbs: None,
-            gpus: vec![gpu; 2],
+            gpus: (0..2)
+                .map(|index| GpuInfo {
+                    bus_id: pci(index + 1, 0).bus_id,
+                    ..gpu.clone()
+                })
+                .collect(),
             ports: vec![port; 2],
             facts: MachineFacts {
                 virtual_machine: Some(false),
@@ -216,8 +221,8 @@ impl Machine {
         Viability::check(&self.backend(), &self.settings).unwrap()
     }
 
-    pub fn summary(&self) -> NodeSummary {
-        self.check().summary(&self.mocks().0)
+    pub fn report(&self) -> NodeReport {
+        self.check().report(&self.backend())
     }
 
     /// The checks that did not pass.

@@ -1,11 +1,12 @@
 //! Viability and its diagnosis on described machines, each with one thing wrong.
 
+mod cluster;
 pub(crate) mod machine;
 
 use rstest::rstest;
 
 use self::machine::Machine;
-use super::{Settings, Verdict, Viability, diagnose_cluster};
+use super::{Settings, Verdict, Viability};
 use crate::backend::host::{DeviceNodeState, Iommu, Memlock};
 use crate::backend::verbs::PortState;
 use crate::backend::{CudaCode, Errno, Missing};
@@ -196,6 +197,7 @@ fn link_local_gid(machine: &mut Machine) {
 #[case::port_down(|m: &mut Machine| m.ports[0].info.state = PortState::Down, Verdict::Fail, "\"down\"", "cable")]
 #[case::half_rate(|m: &mut Machine| m.ports[0].info.rate_mbps = 200_000, Verdict::Warn, "200 Gb/s on mlx5_0", "cables")]
 #[case::narrow_link(|m: &mut Machine| m.nic_pci(1).link.as_mut().unwrap().lanes = 8, Verdict::Warn, "x8, of 32 GT/s x16", "reseat")]
+#[case::narrow_card(|m: &mut Machine| { let pci = m.nic_pci(1); pci.link.as_mut().unwrap().lanes = 8; pci.max_link = pci.link }, Verdict::Warn, "under 252 Gb/s", "no more than that")]
 #[case::idle_gpu(|m: &mut Machine| m.facts.gpus[0].pci.link.as_mut().unwrap().gt_per_s = 2.5, Verdict::Unknown, "2.5 GT/s", "under load")]
 #[case::nvlink_down(|m: &mut Machine| m.facts.gpus[0].nvlinks_up = Some(vec![true, false]), Verdict::Warn, "1 of 2", "Xid")]
 #[case::old_firmware(|m: &mut Machine| m.facts.nics[0].firmware = Some("28.1.1".into()), Verdict::Warn, "28.1.1 on mlx5_0", "one firmware")]
@@ -221,36 +223,4 @@ fn the_diagnosis_names_cause_and_fix(
 #[case::routable_gid(|m: &mut Machine| { link_local_gid(m); m.env[0].1 = "3" })]
 fn a_healthy_twin_draws_no_complaint(#[case] edit: Edit) {
     assert_eq!(Machine::with(edit).complaints(), []);
-}
-
-#[rstest]
-#[case::alike(|_: &mut Machine| {}, None)]
-#[case::e06(|m: &mut Machine| m.ports[0].info.mtu_bytes = 1024, Some("1024 on b mlx5_0"))]
-#[case::e08(|m: &mut Machine| { m.make_roce(0); m.make_roce(1) }, Some("Ethernet (RoCE v2, IPv4) on b"))]
-#[case::e09(|m: &mut Machine| m.identity.host_name = "a".into(), Some("boot ids differ (1 and 2)"))]
-#[case::e09_containers(
-    |m: &mut Machine| {
-        (m.identity.host_name, m.identity.boot_id) = ("a".into(), "1".into());
-        m.identity.shared_memory_mount = 7;
-    },
-    Some("/dev/shm mounts differ")
-)]
-fn nodes_are_compared(#[case] edit: Edit, #[case] evidence: Option<&str>) {
-    let named = |name: &str, boot_id: &str| {
-        Machine::with(|m| {
-            (m.identity.host_name, m.identity.boot_id) = (name.into(), boot_id.into())
-        })
-    };
-    let mut second = named("b", "2");
-    edit(&mut second);
-    let mut found = diagnose_cluster(&[named("a", "1").summary(), second.summary()]);
-    found.retain(|diagnosis| diagnosis.verdict != Verdict::Pass);
-    assert_eq!(found.len(), evidence.iter().len(), "{found:#?}");
-    assert!(
-        found
-            .iter()
-            .zip(evidence)
-            .all(|(d, evidence)| d.evidence.contains(evidence)),
-        "{found:#?}"
-    );
 }

@@ -1,22 +1,19 @@
-//! `gdrkit bench`.
+//! The flags of `gdrkit bench`.
 
-use std::path::{Path, PathBuf};
-use std::sync::mpsc;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use gdrkit::job::{self, Rendezvous};
 use gdrkit::nic::NicSettings;
 use gdrkit_sim::cluster::Cluster;
-use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{Status, percentage};
-use crate::bench::{self, Collector, Event, Memory, Options, Place, Session, Sizes, What};
-use crate::output::{self, Outputs};
-use crate::run_file::Run;
+use crate::bench::{self, Memory, Options, Place, Session, Sizes, What};
+use crate::commands::percentage;
+use crate::output::Outputs;
+use crate::size;
 use crate::trace::Trace;
-use crate::{size, table};
 
 /// Measure bandwidth, latency, the allocator or collectives, on this hardware or a simulated cluster
 #[derive(Debug, clap::Args)]
@@ -24,13 +21,13 @@ pub struct Args {
     /// The benchmarks; none means a short suite
     what: Vec<What>,
     #[command(flatten)]
-    outputs: Outputs,
+    pub(super) outputs: Outputs,
     /// Predict each point on this simulated cluster, and fail those below --min-share of it
     #[arg(long, value_name = "CLUSTER")]
-    expect: Option<PathBuf>,
+    pub(super) expect: Option<PathBuf>,
     /// The least share of the predicted speed, in percent
     #[arg(long, value_name = "PCT", requires = "expect", value_parser = percentage, default_value_t = bench::DEFAULT_MIN_SHARE_PCT)]
-    min_share: f64,
+    pub(super) min_share: f64,
     #[command(flatten)]
     work: WorkArgs,
     #[command(flatten)]
@@ -191,6 +188,23 @@ fn or_variable<T>(flag: Option<T>, name: &str, parse: fn(&str) -> Result<T>) -> 
 }
 
 impl Args {
+    /// What to run, and where.
+    pub(super) fn session(&self) -> Result<Session> {
+        Ok(Session {
+            benchmarks: self.what.clone(),
+            options: self.options()?,
+            place: self.place()?,
+        })
+    }
+
+    /// The files that the run reads.
+    pub(super) fn inputs(&self) -> Vec<&PathBuf> {
+        [&self.sim.sim, &self.expect, &self.work.trace]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
     fn options(&self) -> Result<Options> {
         let (work, devices) = (&self.work, &self.devices);
         let (min, max) = (work.min_bytes, work.max_bytes);
@@ -259,153 +273,5 @@ impl Args {
             seed: or_variable(args.seed, "GDRKIT_SEED", |text| Ok(text.parse()?))?.unwrap_or(1),
             check: !args.no_check,
         })
-    }
-}
-
-/// Runs the benchmarks, prints each table as it is ready, and writes the files.
-pub fn run(args: Args) -> Result<Status> {
-    let session = Session {
-        benchmarks: args.what.clone(),
-        options: args.options()?,
-        place: args.place()?,
-    };
-    let expected = args.expect.as_ref().map(Cluster::load).transpose()?;
-    let leads = session.leads();
-    if leads {
-        let inputs = [&args.sim.sim, &args.expect, &args.work.trace];
-        let inputs: Vec<&Path> = inputs.into_iter().filter_map(Option::as_deref).collect();
-        output::check_all(&args.outputs.paths().collect::<Vec<_>>(), &inputs)?;
-    }
-    let mut run = Run::start();
-    if let Place::Simulator { cluster, seed, .. } = &session.place {
-        (run.simulated, run.seed) = (true, Some(*seed));
-        run.cluster = Some(cluster.name().to_owned());
-        run.assumptions = cluster.assumptions().to_vec();
-    }
-
-    // Predictions change the tables, so then they are printed at the end.
-    let mut display = Display::new(&args.outputs, &session, expected.is_none());
-    let mut collector = collect(session, Collector::new(run), &mut display)?;
-    if !leads {
-        return follower_status(&collector);
-    }
-    if collector.has_results() || collector.run.failed() {
-        if let Some(cluster) = &expected {
-            bench::predict(&mut collector.run, cluster, args.min_share)?;
-        }
-        collector.run.errors.extend_from_slice(&collector.refusals);
-        collector.run.finish();
-        display.print_new_results(&collector.run);
-        args.outputs.print(table::summary(&collector.run));
-        args.outputs.write(&collector.run)?;
-    }
-    refuse_if_asked(&collector)?;
-    Ok(Status::failed_if(collector.run.failed()))
-}
-
-/// Runs the session on a thread of its own, until it ends or a signal comes.
-fn collect(session: Session, mut collector: Collector, display: &mut Display) -> Result<Collector> {
-    let (events, received) = mpsc::channel();
-    let signals = events.clone();
-    ctrlc::set_handler(move || drop(signals.send(Event::Interrupted)))
-        .context("cannot catch Ctrl-C")?;
-    std::thread::spawn(move || {
-        let ran = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| session.run(&events)));
-        if ran.is_err() {
-            let (error, stopped) = ("gdrkit panicked".to_owned(), true);
-            let _ = events.send(Event::Failed { error, stopped });
-        }
-        let _ = events.send(Event::Finished);
-    });
-    for event in received {
-        let last = matches!(event, Event::Finished | Event::Interrupted);
-        display.before(&event, &collector);
-        collector.apply(event);
-        if last {
-            break;
-        }
-    }
-    display.progress.finish_and_clear();
-    Ok(collector)
-}
-
-fn refuse_if_asked(collector: &Collector) -> Result<()> {
-    if collector.refusals.is_empty() {
-        return Ok(());
-    }
-    let reasons = collector.refusals.join("\n  ");
-    if collector.lacks_hardware && !collector.run.simulated {
-        bail!(
-            "hardware is missing:\n  {reasons}\nAdd `--sim h100-ndr` to run on a simulated cluster, \
-             or see `gdrkit doctor`."
-        );
-    }
-    bail!("{reasons}")
-}
-
-/// A rank other than 0 has only its own errors to tell.
-fn follower_status(collector: &Collector) -> Result<Status> {
-    for error in &collector.run.errors {
-        output::note(format_args!("gdrkit: {error}"));
-    }
-    refuse_if_asked(collector)?;
-    Ok(Status::failed_if(collector.run.failed()))
-}
-
-/// The terminal: a progress line on standard error, and the tables.
-struct Display<'a> {
-    outputs: &'a Outputs,
-    progress: ProgressBar,
-    as_they_come: bool,
-    printed: Option<usize>,
-}
-
-impl<'a> Display<'a> {
-    fn new(outputs: &'a Outputs, session: &Session, as_they_come: bool) -> Self {
-        let style = ProgressStyle::with_template("{spinner} {elapsed} {prefix} {wide_msg}");
-        let progress = if session.leads() {
-            ProgressBar::new_spinner()
-        } else {
-            ProgressBar::hidden()
-        };
-        progress.set_style(style.expect("the template is fixed"));
-        progress.enable_steady_tick(Duration::from_millis(250));
-        Self {
-            outputs,
-            progress,
-            as_they_come,
-            printed: None,
-        }
-    }
-
-    fn before(&mut self, event: &Event, collector: &Collector) {
-        match event {
-            Event::Start(_) | Event::Begin(_) if self.as_they_come && collector.has_results() => {
-                self.print_new_results(&collector.run);
-            }
-            Event::Point(point) => {
-                let (bytes, rate) = (size::format(point.bytes), point.gb_per_s);
-                self.progress
-                    .set_message(format!("{bytes}: {rate:.2} GB/s"));
-            }
-            Event::Progress(text) => self.progress.set_message(text.clone()),
-            _ => {}
-        }
-        if let Event::Start(what) = event {
-            self.progress.set_prefix(what.to_string());
-            self.progress.set_message("");
-        }
-    }
-
-    fn print_new_results(&mut self, run: &Run) {
-        self.progress.suspend(|| {
-            if self.printed.is_none() {
-                self.outputs.print(table::heading(run));
-            }
-            for result in &run.results[self.printed.unwrap_or(0)..] {
-                self.outputs.print(table::result(run, result));
-            }
-        });
-        self.printed = Some(run.results.len());
     }
 }
