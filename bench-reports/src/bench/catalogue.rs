@@ -101,7 +101,7 @@ impl What {
         let on_a_channel =
             self.is_collective() || matches!(self, Self::ChannelBw | Self::ChannelLat);
         match flag {
-            "--lane" => on_a_channel,
+            "--lane" => self.scope() != Scope::One,
             "--qps" => on_a_channel || self.is_stream(),
             "--depth" | "--bidirectional" => self.is_stream(),
             "--inline" => self.is_raw_verbs(),

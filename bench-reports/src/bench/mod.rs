@@ -15,6 +15,6 @@ mod verbs;
 mod workspace;
 
 pub use catalogue::What;
-pub use harness::{Collector, Context, Event, Place, Refusal, Session, describe_machine};
+pub use harness::{Collector, Context, Event, Place, Refusal, Session, Simulation, describe_machine};
 pub use options::{Memory, Options, Sizes};
 pub use predict::{DEFAULT_MIN_SHARE_PCT, predict, predict_like};

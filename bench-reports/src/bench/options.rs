@@ -17,6 +17,16 @@ pub enum Memory {
     Host,
 }
 
+impl Memory {
+    /// The lane of a benchmark that posts to a NIC itself.
+    pub(super) fn raw_lane(self) -> &'static str {
+        match self {
+            Self::Gpu => "gdr",
+            Self::Host => "rdma",
+        }
+    }
+}
+
 /// The sizes to measure at.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Sizes {
@@ -100,6 +110,7 @@ impl Options {
             ("-d", self.data_type.is_some()),
             ("-o", self.op.is_some()),
             ("--root", self.root.is_some()),
+            ("--blocking", self.blocking),
             ("--algorithm", self.algorithm.is_some()),
             ("--lane", self.lane.is_some()),
             ("--trace", self.trace.is_some()),

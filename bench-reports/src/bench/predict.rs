@@ -3,10 +3,10 @@
 use std::sync::mpsc;
 
 use anyhow::{Context, Result, bail, ensure};
-use gdrkit_sim::cluster::Cluster;
+use gdrkit_sim::Cluster;
 
 use super::catalogue::Scope;
-use super::{Collector, Event, Memory, Options, Place, Session, Sizes, What};
+use super::{Collector, Event, Memory, Options, Place, Session, Simulation, Sizes, What};
 use crate::run_file::{Expectation, Measurement, Run, Tool};
 
 /// What `--min-share` is unless it is given.
@@ -86,11 +86,10 @@ fn simulate(
     let session = Session {
         benchmarks: vec![what],
         options,
-        place: Place::Simulator {
-            cluster,
-            seed: 1,
+        place: Place::Simulator(Simulation {
             check: false,
-        },
+            ..Simulation::new(cluster)
+        }),
     };
     let (events, received) = mpsc::channel();
     session.run(&events);

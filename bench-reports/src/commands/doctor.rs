@@ -11,10 +11,11 @@ use gdrkit::viability::{
 };
 use gdrkit::{Backend, Host};
 use gdrkit_hw::Hardware;
+use gdrkit_sim::{Cluster, Defect};
 
-use super::Status;
-use super::bench::PeerArgs;
-use crate::bench::describe_machine;
+use super::bench::{PeerArgs, seed};
+use super::{Status, defect};
+use crate::bench::{Simulation, describe_machine};
 use crate::output::{self, Outputs};
 use crate::run_file::{Check, CheckStatus, Run};
 use crate::table;
@@ -31,6 +32,8 @@ pub struct Args {
     /// How many nodes to simulate [default: 2]
     #[arg(long, value_name = "N", requires = "sim")]
     nodes: Option<usize>,
+    #[arg(long, requires = "sim", value_delimiter = ',', value_parser = defect::parse, help = defect::HELP)]
+    defect: Vec<Defect>,
     /// The NIC of each GPU, or one for all [default: each GPU's nearest]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     nic: Vec<String>,
@@ -62,7 +65,17 @@ pub fn run(args: Args) -> Result<Status> {
         )?;
     }
     let report = match &args.sim {
-        Some(_) => anyhow::bail!("this build has no simulator"),
+        Some(name) => {
+            let cluster = Cluster::load(name)?;
+            // Each rank sees its whole node, so more of them matter only if each is in a container.
+            let isolated = args.defect.contains(&Defect::IsolatedContainers);
+            let simulation = Simulation {
+                defects: args.defect,
+                seed: seed(None)?,
+                ..Simulation::new(cluster.with_layout(args.nodes, (!isolated).then_some(1))?)
+            };
+            Some(examine_simulated(&simulation, &peers, &settings)?)
+        }
         None => examine(&hardware, &peers, &settings, &|_| None)?,
     };
     let Some(mut run) = report else {
@@ -72,6 +85,22 @@ pub fn run(args: Args) -> Result<Status> {
     args.outputs.print(table::run(&run));
     args.outputs.write(&run)?;
     Ok(Status::failed_if(run.failed()))
+}
+
+fn examine_simulated(
+    simulation: &Simulation,
+    peers: &job::Settings,
+    settings: &viability::Settings,
+) -> Result<Run> {
+    let host_of = |rank| Some(simulation.host_of(rank));
+    let outcome = simulation.launch(peers, |rank, peers| {
+        examine(rank.backend(), peers, settings, &host_of)
+    });
+    let findings = outcome.errors().map(ToString::to_string).collect();
+    let first = outcome.results.into_iter().next().flatten().transpose()?;
+    let mut run = first.flatten().context("no simulated node is up")?;
+    simulation.describe(&mut run);
+    Ok(Run { findings, ..run })
 }
 
 /// This rank's part. Rank 0 returns the report on all nodes.

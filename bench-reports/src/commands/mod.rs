@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod compare;
+mod defect;
 pub mod doctor;
 pub mod report;
 pub mod topo;

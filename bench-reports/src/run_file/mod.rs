@@ -101,7 +101,13 @@ impl Run {
     /// A run that this process starts now: its command, version and start time are filled in.
     pub fn start() -> Self {
         let arguments = std::env::args_os().skip(1);
+        // Under `gdrkit exec`, what passes for hardware has simulated NICs.
+        let cluster = std::env::var("GDRKIT_EXEC").ok();
+        let under_exec = "under `gdrkit exec` the NICs are simulated, and times are this machine's";
         Self {
+            simulated: cluster.is_some(),
+            assumptions: cluster.iter().map(|_| under_exec.to_owned()).collect(),
+            cluster,
             command: command_line(arguments.map(|word| word.to_string_lossy().into_owned())),
             versions: [("gdrkit".to_owned(), env!("CARGO_PKG_VERSION").to_owned())].into(),
             wall_clock: Some(WallClock {

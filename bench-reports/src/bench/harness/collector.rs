@@ -30,7 +30,8 @@ pub enum Event {
     #[allow(missing_docs)]
     Simulated {
         trace_hash: u64,
-        findings: Vec<String>,
+        errors: Vec<String>,
+        warnings: Vec<String>,
     },
     /// A signal asks the program to stop.
     Interrupted,
@@ -100,9 +101,13 @@ impl Collector {
             }
             Event::Simulated {
                 trace_hash,
-                findings,
+                errors,
+                warnings,
             } => {
-                self.run.findings.extend(findings);
+                self.run.findings.extend(errors);
+                warnings
+                    .into_iter()
+                    .for_each(|text| self.latest().notes.push(text));
                 self.trace_hash = self.trace_hash.rotate_left(7) ^ trace_hash;
                 self.run.trace_hash = Some(format!("{:016x}", self.trace_hash));
             }

@@ -109,7 +109,7 @@ impl<'a, B: Backend> Context<'a, B> {
         self.report(|| Event::Begin(Box::new(result.clone())));
         result.points.clear();
         self.result = Some(result);
-        (self.rank.bottleneck)();
+        self.bottleneck();
     }
 
     /// Changes the latest result, which is shown here without its points.
@@ -127,9 +127,20 @@ impl<'a, B: Backend> Context<'a, B> {
     /// Adds a point to the latest result.
     pub fn point(&mut self, mut point: Point) {
         if self.job.rank() == 0 {
-            point.bottleneck = point.bottleneck.or((self.rank.bottleneck)());
+            point.bottleneck = point.bottleneck.or(self.bottleneck());
             self.rank.report(Event::Point(Box::new(point)));
         }
+    }
+
+    /// Does timed work, and on the simulator also says what limited it.
+    pub fn watching<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, Option<String>)> {
+        self.bottleneck();
+        Ok((work()?, self.bottleneck()))
+    }
+
+    /// The simulator keeps one account for all ranks, which each call starts afresh.
+    fn bottleneck(&self) -> Option<String> {
+        (self.job.rank() == 0).then(self.rank.bottleneck).flatten()
     }
 
     /// Holds the latest result against the line rate of this rank's NIC, and notes if the NIC is far

@@ -15,7 +15,7 @@ pub(super) fn run(session: &Session, settings: &Settings, threads: usize, events
     let hardware = Hardware::new();
     let rank = rank(hardware, session, events);
     // `pairs` joins a job of its own, which ranks leave at different times, so it goes last.
-    let mut benchmarks = session.planned().to_vec();
+    let mut benchmarks = session.planned();
     benchmarks.retain(|&what| what != What::Pairs);
     if !benchmarks.is_empty()
         && let Err(error) = run_in_job(&rank, settings, threads, &benchmarks)

@@ -16,7 +16,6 @@ use std::sync::mpsc::Sender;
 
 use gdrkit::{Backend, job};
 use gdrkit_hw::Hardware;
-use gdrkit_sim::cluster::Cluster;
 
 pub use collector::{Collector, Event};
 pub use context::Context;
@@ -24,8 +23,9 @@ pub use machine::describe_machine;
 pub(super) use rank::{CounterWatch, Rank};
 pub(super) use sampling::{SAMPLES, latency_point};
 pub(super) use seat::Seat;
+pub use simulated::Simulation;
 
-use super::{Options, What};
+use super::{Memory, Options, What};
 
 /// A benchmark cannot start: a flag or an input is bad, or hardware is missing. It exits 2.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -36,14 +36,7 @@ pub struct Refusal(pub String);
 #[derive(Clone, Debug)]
 pub enum Place {
     /// In this process, in virtual time.
-    Simulator {
-        /// The nodes, and the ranks on each.
-        cluster: Cluster,
-        /// What decides every open choice.
-        seed: u64,
-        /// Whether the checker watches.
-        check: bool,
-    },
+    Simulator(Simulation),
     /// On this machine, as one rank of a job, or with no peer given as several threads.
     Hardware {
         /// How to find the other ranks.
@@ -68,11 +61,7 @@ impl Session {
     /// Runs the benchmarks. Results and failures alike go to `events`.
     pub fn run(&self, events: &Sender<Event>) {
         match &self.place {
-            Place::Simulator {
-                cluster,
-                seed,
-                check,
-            } => simulated::run(self, cluster, *seed, *check, events),
+            Place::Simulator(simulation) => simulated::run(self, simulation, events),
             Place::Hardware { job, threads } => hardware::run(self, job, *threads, events),
         }
     }
@@ -80,7 +69,7 @@ impl Session {
     /// Whether this process is rank 0, which alone prints tables and writes files.
     pub fn leads(&self) -> bool {
         match &self.place {
-            Place::Simulator { .. } => true,
+            Place::Simulator(_) => true,
             // Settings that are wrong are reported when the job is joined.
             Place::Hardware { job, .. } => job.own_rank(Hardware::new().host()).unwrap_or(0) == 0,
         }
@@ -88,7 +77,8 @@ impl Session {
 
     /// A remark for each flag that was given and that none of the benchmarks reads.
     pub fn unused_flags(&self) -> impl Iterator<Item = String> {
-        let is_read = |flag| self.planned().iter().any(|what| what.reads(flag));
+        let planned = self.planned();
+        let is_read = move |flag| planned.iter().any(|what| what.reads(flag));
         let unused = self
             .options
             .given_flags()
@@ -101,11 +91,28 @@ impl Session {
     }
 
     /// The benchmarks that will be tried.
-    pub fn planned(&self) -> &[What] {
-        if self.is_suite() {
-            What::SUITE
-        } else {
-            &self.benchmarks
+    fn planned(&self) -> Vec<What> {
+        if !self.is_suite() {
+            return self.benchmarks.clone();
         }
+        let suite = What::SUITE.iter().copied();
+        suite.filter(|&what| self.takes_lane(what)).collect()
+    }
+
+    /// Fails if a benchmark that is named cannot take the lane that is asked for.
+    pub fn check(&self) -> Result<(), Refusal> {
+        match self.benchmarks.iter().find(|&&what| !self.takes_lane(what)) {
+            Some(what) => Err(Refusal(format!(
+                "{what} posts to a NIC itself, so its lane is gdr, or rdma with --memory host, and not {}",
+                self.options.lane.as_deref().unwrap_or_default()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    fn takes_lane(&self, what: What) -> bool {
+        let own = self.options.memory.unwrap_or(Memory::Gpu).raw_lane();
+        let lane = self.options.lane.as_deref().unwrap_or(own);
+        lane.trim().eq_ignore_ascii_case(own) || !(what.is_raw_verbs() || what == What::Pairs)
     }
 }

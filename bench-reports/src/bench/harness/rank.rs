@@ -34,7 +34,7 @@ pub struct Rank<'a, B: Backend> {
 
 impl<B: Backend> Rank<'_, B> {
     pub fn is_simulated(&self) -> bool {
-        matches!(self.session.place, Place::Simulator { .. })
+        matches!(self.session.place, Place::Simulator(_))
     }
 
     pub fn report(&self, event: Event) {

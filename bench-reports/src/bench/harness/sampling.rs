@@ -92,9 +92,8 @@ impl<B: Backend> Context<'_, B> {
         }
         let own = batches(iterations, samples).map(|batch| Ok(run(batch)?.as_secs_f64()));
         let add = |a: Vec<f64>, b: Vec<f64>| a.iter().zip(b).map(|(a, b)| a + b).collect();
-        let seconds = self
-            .job
-            .all_reduce(own.collect::<Result<Vec<f64>>>()?, add)?;
+        let (own, bottleneck) = self.watching(|| own.collect::<Result<Vec<f64>>>())?;
+        let seconds = self.job.all_reduce(own, add)?;
         // A run file's times are above 0, which a clock too coarse for the work would not give.
         let mean_us = |seconds: f64, count: u64| {
             (seconds * 1e6 / self.job.ranks() as f64 / count as f64).max(1e-6)
@@ -105,6 +104,7 @@ impl<B: Backend> Context<'_, B> {
             samples_us: samples_us
                 .map(|(&seconds, batch)| mean_us(seconds, batch))
                 .collect(),
+            bottleneck,
             ..Point::new(bytes, mean_us(seconds.iter().sum(), iterations))
         })
     }

@@ -56,6 +56,7 @@ pub(super) fn run<B: Backend>(
     let result = Measurement {
         nodes: Some((sheet.nodes.len() + sheet.absent.len()) as u32),
         memory: Some(seat.memory.to_string()),
+        lane: Some(seat.memory.raw_lane().to_owned()),
         ..Measurement::new(What::Pairs.to_string(), ranks)
     };
     rank.report(Event::Begin(Box::new(result.clone())));

@@ -37,20 +37,21 @@ impl Stream {
         connection: &Connection<B>,
         ring: Ring,
         messages: u64,
-    ) -> Result<Transfer> {
+    ) -> Result<(Transfer, Option<String>)> {
         let depth = self.depth.min(ring.slots / self.receives_per_send().min(2));
         let roles = (self.driving, self.driven);
         let mut transfer =
             Transfer::prepare(connection, (self.verb, ring, depth), messages, roles)?;
         let timeout = cx.options.timeout;
         cx.job.barrier()?;
-        transfer.run(connection, Transfer::is_passive, timeout)?;
+        let ((), bottleneck) =
+            cx.watching(|| transfer.run(connection, Transfer::is_passive, timeout))?;
         let all = messages * u64::from(self.qps);
         let patience = timeout + super::longest_time(all, ring.bytes);
         cx.job.with_timeout(patience).barrier()?;
         transfer.run(connection, Transfer::is_done, timeout)?;
         self.posted += u64::from(self.driving) * all;
-        Ok(transfer)
+        Ok((transfer, bottleneck))
     }
 }
 
@@ -104,13 +105,13 @@ pub fn bandwidth<B: Backend>(cx: &mut Context<'_, B>, verb: Verb) -> Result<()> 
     for ring in rings {
         connection.reset(&ring, &ring.pattern(rank))?;
         let iterations =
-            cx.iterations(|count| Ok(stream.run(cx, &connection, ring, count)?.elapsed()))?;
+            cx.iterations(|count| Ok(stream.run(cx, &connection, ring, count)?.0.elapsed()))?;
         let warmup = options.warmup.unwrap_or(ring.slots.min(iterations));
         if warmup > 0 {
             stream.run(cx, &connection, ring, warmup)?;
         }
         connection.reset(&ring, &ring.pattern(rank))?;
-        let timed = stream.run(cx, &connection, ring, iterations)?;
+        let (timed, bottleneck) = stream.run(cx, &connection, ring, iterations)?;
         let wrong = connection.wrong_bytes(&ring, iterations, &ring.pattern(1 - rank))?;
 
         let messages = (iterations * u64::from(stream.qps)) as f64;
@@ -124,6 +125,7 @@ pub fn bandwidth<B: Backend>(cx: &mut Context<'_, B>, verb: Verb) -> Result<()> 
             wrong: Some(wrong),
             iterations: Some(iterations),
             samples_us: timed.samples_us(),
+            bottleneck,
             ..own
         });
         cx.edit(|result| result.messages = posted);

@@ -98,7 +98,7 @@ fn round_trips<B: Backend>(
     connection: &Connection<B>,
     (verb, ring): (Verb, Ring),
     count: u64,
-) -> Result<Vec<Duration>> {
+) -> Result<(Vec<Duration>, Option<String>)> {
     let (rounds, timeout) = (count + 1, cx.options.timeout);
     let mut game = PingPong {
         connection,
@@ -110,16 +110,19 @@ fn round_trips<B: Backend>(
     };
     game.expect(0, rounds)?;
     cx.job.barrier()?;
-    let mut ends = Vec::new();
+    let (mut ends, mut bottleneck) = (Vec::new(), None);
     match (cx.job.rank(), verb) {
-        (0, _) => ends = game.ping(rounds)?,
+        (0, _) => (ends, bottleneck) = cx.watching(|| game.ping(rounds))?,
         (_, Verb::Read) => {}
         _ => game.pong(rounds)?,
     }
     cx.job
         .with_timeout(timeout + super::longest_time(rounds, ring.bytes))
         .barrier()?;
-    Ok(ends.windows(2).map(|pair| pair[1] - pair[0]).collect())
+    Ok((
+        ends.windows(2).map(|pair| pair[1] - pair[0]).collect(),
+        bottleneck,
+    ))
 }
 
 pub fn latency<B: Backend>(cx: &mut Context<'_, B>, verb: Verb) -> Result<()> {
@@ -150,17 +153,18 @@ pub fn latency<B: Backend>(cx: &mut Context<'_, B>, verb: Verb) -> Result<()> {
             round_trips(cx, connection, (verb, ring), count)
         };
         connection.reset(&ring, &ring.pattern(rank))?;
-        let iterations = cx.iterations(|count| Ok(run(&connection, count)?.iter().sum()))?;
+        let iterations = cx.iterations(|count| Ok(run(&connection, count)?.0.iter().sum()))?;
         if let Some(warmup @ 1..) = options.warmup {
             run(&connection, warmup)?;
         }
         connection.reset(&ring, &ring.pattern(rank))?;
-        let times = run(&connection, iterations)?;
+        let (times, bottleneck) = run(&connection, iterations)?;
         let wrong = cx.sum(connection.wrong_bytes(&ring, SLOTS, &ring.pattern(1 - rank))?)?;
         let one_leg_us = |time: &Duration| time.as_secs_f64() * 1e6 / legs as f64;
         let times_us: Vec<f64> = times.iter().map(one_leg_us).collect();
         cx.point(Point {
             wrong: Some(wrong),
+            bottleneck,
             ..latency_point(ring.bytes, &times_us)
         });
         cx.edit(|result| result.messages = messages);

@@ -21,7 +21,7 @@ pub(super) use latency::latency;
 pub(super) use ring::Ring;
 pub(super) use transfer::Transfer;
 
-use super::{Context, Refusal};
+use super::{Context, Memory, Refusal};
 
 /// The operation that is measured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,9 +54,14 @@ fn connect<B: Backend>(cx: &mut Context<'_, B>, needs: &Needs) -> Result<Connect
         Ok(link)
     });
     let link = cx.agree(link)?;
-    let (on_gpu, options) = (matches!(cx.memory(), MemoryKind::Gpu(_)), cx.options);
+    let options = cx.options;
+    let memory = if let MemoryKind::Gpu(_) = cx.memory() {
+        Memory::Gpu
+    } else {
+        Memory::Host
+    };
     cx.begin(|result| {
-        result.lane = Some(if on_gpu { "gdr" } else { "rdma" }.to_owned());
+        result.lane = Some(memory.raw_lane().to_owned());
         result.set("connection", "RC");
         result.set("mtu", link.mtu_bytes);
         result.set("qps", needs.qps);

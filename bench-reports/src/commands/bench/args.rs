@@ -7,10 +7,10 @@ use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use gdrkit::job::{self, Rendezvous};
 use gdrkit::nic::NicSettings;
-use gdrkit_sim::cluster::Cluster;
+use gdrkit_sim::{Cluster, Defect};
 
-use crate::bench::{self, Memory, Options, Place, Session, Sizes, What};
-use crate::commands::percentage;
+use crate::bench::{self, Memory, Options, Place, Session, Simulation, Sizes, What};
+use crate::commands::{defect, percentage};
 use crate::output::Outputs;
 use crate::size;
 use crate::trace::Trace;
@@ -97,6 +97,8 @@ struct WorkArgs {
 const MAX_ITERATIONS: u64 = 1_000_000_000;
 /// More than any GPU holds.
 const MAX_BYTES: u64 = 1 << 40;
+/// Each has a stack of its own, and Linux allows a process about 65,000 mappings.
+const MAX_SIMULATED_RANKS: usize = 16_384;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "The simulator")]
@@ -117,6 +119,8 @@ struct SimArgs {
     /// Turn the checker off; payloads are verified all the same
     #[arg(long)]
     no_check: bool,
+    #[arg(long, requires = "sim", value_delimiter = ',', value_parser = defect::parse, help = defect::HELP)]
+    defect: Vec<Defect>,
 }
 
 #[derive(Debug, clap::Args)]
@@ -182,7 +186,9 @@ fn seconds(text: &str) -> Result<Duration> {
 
 /// A flag's value, or else that of an environment variable.
 fn or_variable<T>(flag: Option<T>, name: &str, parse: fn(&str) -> Result<T>) -> Result<Option<T>> {
-    let text = std::env::var(name).ok().filter(|_| flag.is_none());
+    let text = std::env::var(name)
+        .ok()
+        .filter(|text| flag.is_none() && !text.trim().is_empty());
     let read = |text: String| parse(text.trim()).with_context(|| format!("{name} is `{text}`"));
     Ok(flag.or(text.map(read).transpose()?))
 }
@@ -268,10 +274,29 @@ impl Args {
             let job = self.peers.settings();
             return Ok(Place::Hardware { job, threads });
         };
-        Ok(Place::Simulator {
-            cluster: Cluster::load(name)?.with_layout(args.nodes, args.gpus_per_node)?,
-            seed: or_variable(args.seed, "GDRKIT_SEED", |text| Ok(text.parse()?))?.unwrap_or(1),
+        let cluster = Cluster::load(name)?.with_layout(args.nodes, args.gpus_per_node)?;
+        let ranks = cluster.rank_count();
+        ensure!(
+            ranks <= MAX_SIMULATED_RANKS,
+            "at most {MAX_SIMULATED_RANKS} ranks can be simulated, not {ranks}"
+        );
+        Ok(Place::Simulator(Simulation {
             check: !args.no_check,
-        })
+            defects: args.defect.clone(),
+            seed: seed(args.seed)?,
+            ..Simulation::new(cluster)
+        }))
     }
+}
+
+/// The simulator obeys `GDRKIT_SEED` whatever it is told, so a flag must not contradict that.
+pub fn seed(flag: Option<u64>) -> Result<u64> {
+    let variable = or_variable(None, "GDRKIT_SEED", |text| Ok(text.parse()?))?;
+    if let Some((flag, variable)) = flag.zip(variable) {
+        ensure!(
+            flag == variable,
+            "--seed is {flag}, but GDRKIT_SEED is {variable}"
+        );
+    }
+    Ok(flag.or(variable).unwrap_or(1))
 }

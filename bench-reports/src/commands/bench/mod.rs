@@ -7,9 +7,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use anyhow::{Context, Result, bail};
-use gdrkit_sim::cluster::Cluster;
+use gdrkit_sim::Cluster;
 
-pub use args::{Args, PeerArgs};
+pub use args::{Args, PeerArgs, seed};
 use display::Display;
 
 use super::Status;
@@ -20,6 +20,7 @@ use crate::{output, table};
 /// Runs the benchmarks, prints each table as it is ready, and writes the files.
 pub fn run(args: Args) -> Result<Status> {
     let session = args.session()?;
+    session.check()?;
     let expected = args.expect.as_ref().map(Cluster::load).transpose()?;
     let leads = session.leads();
     if leads {
@@ -29,10 +30,8 @@ pub fn run(args: Args) -> Result<Status> {
             .for_each(|remark| output::note(format_args!("gdrkit: {remark}")));
     }
     let mut run = Run::start();
-    if let Place::Simulator { cluster, seed, .. } = &session.place {
-        (run.simulated, run.seed) = (true, Some(*seed));
-        run.cluster = Some(cluster.name().to_owned());
-        run.assumptions = cluster.assumptions().to_vec();
+    if let Place::Simulator(simulation) = &session.place {
+        simulation.describe(&mut run);
     }
 
     let mut collector = Collector::new(run);
