@@ -96,6 +96,14 @@ impl What {
         )
     }
 
+    /// How many ranks take turns in it: two in a ping-pong.
+    pub(super) fn turns(self) -> u64 {
+        match self {
+            Self::WriteLat | Self::SendLat | Self::ChannelLat => 2,
+            _ => 1,
+        }
+    }
+
     /// Whether one of the flags that concern only some benchmarks concerns this one.
     pub(super) fn reads(self, flag: &str) -> bool {
         let on_a_channel =

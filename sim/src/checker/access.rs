@@ -162,7 +162,17 @@ impl Access {
 
     /// Whether the two need an order, given that they overlap and that one of them writes.
     pub fn conflicts_with(&self, other: &Self) -> bool {
-        !self.tolerates(other) && !other.tolerates(self)
+        !self.tolerates(other) && !other.tolerates(self) && !self.is_of_one_step_with(other)
+    }
+
+    /// Whether both belong to one piece of stream work, such as a kernel that works in place.
+    fn is_of_one_step_with(&self, other: &Self) -> bool {
+        match (&self.epoch, &other.epoch, self.actor) {
+            (Epoch::Lane(ours, at), Epoch::Lane(theirs, their_at), Actor::Stream { .. }) => {
+                Rc::ptr_eq(ours, theirs) && at == their_at
+            }
+            _ => false,
+        }
     }
 
     fn tolerates(&self, other: &Self) -> bool {

@@ -241,6 +241,7 @@ impl World {
             let time: Picos = transfer_time(bytes, self.cluster.gpu().memory_bytes_per_s);
             let (now, board) = (self.queue.now, self.board(node, gpu));
             board.busy_until = board.busy_until.max(now) + time;
+            board.busy_for += time;
             at = board.busy_until.max(at + time);
         }
         let stream = &mut self.gpus.streams[id];

@@ -46,6 +46,8 @@ pub(crate) struct Board {
     pub bar1: Rc<Budget>,
     /// When its memory has served all the work that has begun.
     busy_until: Picos,
+    /// For how long its memory has worked.
+    pub busy_for: Picos,
 }
 
 /// What the driver keeps for one process.
@@ -102,6 +104,7 @@ impl World {
                 memory: Budget::new(self.cluster.gpu().memory_bytes),
                 bar1: Budget::new(self.machine.usable_bar1_bytes()),
                 busy_until: 0,
+                busy_for: 0,
             })
     }
 

@@ -52,8 +52,8 @@ pub struct Rank {
     count: usize,
     node: usize,
     gpu: usize,
-    /// The time, the posting time and the working time at the last call of `bottleneck`.
-    marks: Cell<[Picos; 3]>,
+    /// The time, and the times spent posting, working and in GPU memory, at the last call of `bottleneck`.
+    marks: Cell<[Picos; 4]>,
 }
 
 impl Rank {
@@ -274,33 +274,35 @@ impl Rank {
     /// What has limited the simulated cluster since this was last called: a link, or a cost that
     /// this rank pays for each message. `None` if no time has passed.
     pub fn bottleneck(&self) -> Option<String> {
+        self.bottleneck_in_turns(1)
+    }
+
+    /// [`bottleneck`](Self::bottleneck) where `turns` ranks take turns, as two do in a ping-pong,
+    /// so that nothing can be busy for more than its share of the time.
+    pub fn bottleneck_in_turns(&self, turns: u64) -> Option<String> {
         let mut world = self.caller.world();
+        let memory = world.board(self.node, self.gpu).busy_for;
         let process = &world.processes[self.caller.process as usize];
-        let marks = [world.cursor, process.posting, process.working];
+        let marks = [world.cursor, process.posting, process.working, memory];
         let before = self.marks.replace(marks);
-        let [elapsed, posting, working] = [0, 1, 2].map(|index| marks[index] - before[index]);
-        let link = world
-            .fabric
-            .limiter_since_mark()
-            .map(|link| (link.busy, link.name));
+        let [elapsed, posting, working, memory] = std::array::from_fn(|at| marks[at] - before[at]);
+        let link = world.fabric.limiter_since_mark();
         world.fabric.mark();
         let costs = [
-            (posting, "the CPU's time to post each request".to_owned()),
+            (posting, "the CPU's time to post each request"),
             (
-                working - posting,
-                "the CPU's time in copies and driver calls".to_owned(),
+                working.saturating_sub(posting),
+                "the CPU's time in copies and driver calls",
             ),
+            (memory, "the rate of the GPU's memory"),
+            // Whatever is idle for half of its time is waiting, and limits nothing.
+            (elapsed / 2 / turns.max(1), "the latency of each message"),
         ];
-        let (busy, name) = costs
+        let costs = costs
             .into_iter()
-            .chain(link)
-            .max_by_key(|&(busy, _)| busy)?;
-        (elapsed > 0).then(|| {
-            if 2 * busy >= elapsed {
-                name
-            } else {
-                "the latency of each message".to_owned()
-            }
-        })
+            .map(|(busy, name)| (busy, name.to_owned()));
+        let all = costs.chain(link.map(|link| (link.busy, link.name)));
+        let (_, name) = all.max_by_key(|&(busy, _)| busy)?;
+        (elapsed > 0).then_some(name)
     }
 }

@@ -130,7 +130,7 @@ pub(super) fn run(session: &Session, simulation: &Simulation, events: &Sender<Ev
                 backend: process.backend().clone(),
                 session,
                 events,
-                bottleneck: &|| process.bottleneck(),
+                bottleneck: &|| process.bottleneck_in_turns(what.turns()),
                 bare_copier: None,
             };
             let result = match what {

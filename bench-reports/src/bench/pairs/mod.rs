@@ -60,6 +60,7 @@ pub(super) fn run<B: Backend>(
         ..Measurement::new(What::Pairs.to_string(), ranks)
     };
     rank.report(Event::Begin(Box::new(result.clone())));
+    let mut bottleneck = None;
     let mut measure = |sheet: &mut Sheet, pairs: Vec<plan::Planned>, what: &str| -> Result<()> {
         let rounds = plan::rounds(sheet, pairs);
         for (index, round) in rounds.iter().enumerate() {
@@ -70,6 +71,7 @@ pub(super) fn run<B: Backend>(
             )));
             let tasks: Vec<Task> = round.iter().map(|pair| sheet.task(pair)).collect();
             sheet.record(round, worker.lead(tasks)?);
+            bottleneck = bottleneck.take().or(worker.bottleneck.take());
             rank.report(Event::Edit(Box::new(sheet.fill(result.clone()))));
         }
         Ok(())
@@ -97,6 +99,7 @@ pub(super) fn run<B: Backend>(
     }
     result.points.extend(typical.map(|gb_per_s| Point {
         wrong: Some(sheet.wrong_bytes),
+        bottleneck,
         ..Point::new(worker.bytes(), worker.bytes() as f64 / gb_per_s / 1e3)
     }));
     rank.report(Event::Edit(Box::new(result)));

@@ -61,6 +61,8 @@ pub struct Worker<'a, B: Backend> {
     nics: BTreeMap<usize, (Nic<B>, CounterWatch<B>)>,
     ring: Ring,
     messages: u64,
+    /// On the simulator, what limited rank 0's last round.
+    pub bottleneck: Option<String>,
 }
 
 struct Live<B: Backend> {
@@ -82,6 +84,7 @@ impl<'a, B: Backend> Worker<'a, B> {
             seat,
             survey,
             nics: BTreeMap::new(),
+            bottleneck: None,
             ring: Ring::new(bytes, 1, 2, depth),
             messages: options
                 .iterations
@@ -215,7 +218,14 @@ impl<'a, B: Backend> Worker<'a, B> {
             opened.into_iter().map(start).collect();
         let timeout = self.rank.session.options.timeout / 4;
         self.survey.barrier()?;
+        let watch = || {
+            (self.survey.rank() == 0)
+                .then(self.rank.bottleneck)
+                .flatten()
+        };
+        watch();
         self.drive(&mut ends, Transfer::is_passive, timeout);
+        self.bottleneck = watch();
         self.survey.barrier()?;
         // Every sender is done, so a receiver's completion is there by now or will never come.
         self.drive(

@@ -145,7 +145,7 @@ pub fn latency<B: Backend>(cx: &mut Context<'_, B>, verb: Verb) -> Result<()> {
         target: verb != Verb::Read || rank == 0,
     };
     let mut connection = super::connect(cx, &needs)?;
-    let legs = if verb == Verb::Read { 1 } else { 2 };
+    let legs = cx.what.turns();
     let mut messages = 0;
     for ring in sizes.into_iter().map(ring_of) {
         let mut run = |connection: &Connection<B>, count| {
