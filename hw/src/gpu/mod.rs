@@ -1,5 +1,8 @@
-//! [`Gpu`] on the CUDA driver.
+//! [`Gpu`] on the CUDA driver: the table from each method to its call. What takes more than a call
+//! has a file of its own.
 
+mod callback;
+mod contexts;
 mod courier;
 mod device;
 mod driver;
@@ -9,13 +12,11 @@ mod kernels;
 mod pointer;
 mod sharing;
 
-use std::ffi::c_void;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 use gdrkit::Gpu;
 use gdrkit::backend::gpu::{
     Condition, DmaBuf, EventKind, GpuInfo, Kernel, MemoryKind, MemoryUse, PointerInfo, RawStream,
@@ -24,9 +25,9 @@ use gdrkit::backend::gpu::{
 use gdrkit::backend::{Ptr, Result, Span, Task};
 
 use crate::Errors;
-use crate::host::idle;
 use crate::host::memory::pointer as raw_pointer;
-use driver::{Context, Current, Driver, call};
+use contexts::within;
+use driver::call;
 use handles::Owner;
 pub use handles::{Event, Physical, Stream};
 pub use sharing::Export;
@@ -35,75 +36,6 @@ pub use sharing::Export;
 #[derive(Clone, Debug, Default)]
 pub struct Cuda {
     pub(crate) errors: Errors,
-}
-
-impl Cuda {
-    /// The newest CUDA version that the driver supports.
-    pub(crate) fn version() -> Option<String> {
-        Some(driver::version_text(
-            Driver::get(Errors::default()).ok()?.version,
-        ))
-    }
-
-    #[inline]
-    #[track_caller]
-    fn driver(&self) -> Result<&'static Driver> {
-        Driver::get(self.errors)
-    }
-
-    #[inline]
-    #[track_caller]
-    fn context(&self, gpu: usize) -> Result<&'static Context> {
-        self.driver()?.context(self.errors, gpu)
-    }
-
-    #[inline]
-    #[track_caller]
-    fn enter(&self, gpu: usize) -> Result<Current> {
-        self.context(gpu)?.enter(self.errors)
-    }
-
-    /// Enters the context of the first GPU that holds one of `ptrs`, or else any.
-    #[track_caller]
-    fn enter_owner(&self, ptrs: &[Ptr]) -> Result<Current> {
-        let driver = self.driver()?;
-        if driver.devices.len() == 1 {
-            return self.enter(0);
-        }
-        for &ptr in ptrs {
-            if let MemoryKind::Gpu(gpu) = pointer::kind(self.errors, ptr)? {
-                return self.enter(gpu);
-            }
-        }
-        driver.any_context(self.errors)?.enter(self.errors)
-    }
-
-    /// Enters a stream's context, to give it work.
-    #[inline]
-    #[track_caller]
-    fn submit(&self, stream: &Stream) -> Result<Current> {
-        idle::note_activity();
-        stream.context.enter(self.errors)
-    }
-
-    #[inline]
-    #[track_caller]
-    fn is_done(&self, call: &'static str, result: CUresult) -> Result<bool> {
-        match result {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            _ => self.errors.cuda(call, result).map(|()| true),
-        }
-    }
-}
-
-/// Enters a context and calls the driver. Every pointer argument is to a live local or a live handle,
-/// or else is memory that the calling method's own contract covers.
-macro_rules! within {
-    ($current:expr, $errors:expr, $($call:tt)*) => {{
-        let _current = $current?;
-        // SAFETY: see above.
-        unsafe { call!($errors, $($call)*) }
-    }};
 }
 
 impl Gpu for Cuda {
@@ -120,11 +52,7 @@ impl Gpu for Cuda {
     #[track_caller]
     fn memory_use(&self, gpu: usize) -> Result<MemoryUse> {
         let (mut free, mut total) = (0, 0);
-        within!(
-            self.enter(gpu),
-            self.errors,
-            cuMemGetInfo_v2(&mut free, &mut total)
-        )?;
+        within!(self, self.enter(gpu) => cuMemGetInfo_v2(&mut free, &mut total))?;
         Ok(MemoryUse {
             free_bytes: free as u64,
             total_bytes: total as u64,
@@ -133,54 +61,21 @@ impl Gpu for Cuda {
 
     #[track_caller]
     fn enable_peer_access(&self, gpu: usize, peer: usize) -> Result<bool> {
-        let driver = self.driver()?;
-        let (near, far) = (
-            driver.device(self.errors, gpu)?,
-            driver.device(self.errors, peer)?,
-        );
-        let mut possible = 0;
-        within!(
-            self.enter(gpu),
-            self.errors,
-            cuDeviceCanAccessPeer(&mut possible, near.raw, far.raw)
-        )?;
-        if possible == 0 {
-            return Ok(gpu == peer);
-        }
-        let _current = self.enter(gpu)?;
-        // SAFETY: the context is retained for good.
-        match unsafe { sys::cuCtxEnablePeerAccess(self.context(peer)?.raw, 0) } {
-            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(true),
-            CUresult::CUDA_ERROR_TOO_MANY_PEERS => Ok(false),
-            result => self
-                .errors
-                .cuda("cuCtxEnablePeerAccess", result)
-                .map(|()| true),
-        }
+        self.connect_peer(gpu, peer)
     }
 
     #[track_caller]
     fn alloc(&self, gpu: usize, len: u64) -> Result<Span> {
         let mut address = 0;
-        within!(
-            self.enter(gpu),
-            self.errors,
-            cuMemAlloc_v2(&mut address, len as usize)
-        )?;
+        within!(self, self.enter(gpu) => cuMemAlloc_v2(&mut address, len as usize))?;
         Ok(Ptr::from_address(address).span(len))
     }
 
     #[track_caller]
     fn alloc_pinned(&self, len: u64) -> Result<Span> {
-        let (mut start, flags) = (
-            ptr::null_mut(),
-            sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP,
-        );
-        within!(
-            self.enter_owner(&[]),
-            self.errors,
-            cuMemHostAlloc(&mut start, len as usize, flags)
-        )?;
+        let mut start = ptr::null_mut();
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        within!(self, self.enter_owner(&[]) => cuMemHostAlloc(&mut start, len as usize, flags))?;
         Ok(Ptr::from_address(start.expose_provenance() as u64).span(len))
     }
 
@@ -189,18 +84,11 @@ impl Gpu for Cuda {
         self.driver()?;
         match pointer::kind(self.errors, ptr)? {
             MemoryKind::Gpu(gpu) => {
-                within!(self.enter(gpu), self.errors, cuMemFree_v2(ptr.address))
+                within!(self, self.enter(gpu) => cuMemFree_v2(ptr.address))
             }
-            MemoryKind::Pinned => within!(
-                self.enter_owner(&[]),
-                self.errors,
-                cuMemFreeHost(raw_pointer(ptr))
-            ),
-            MemoryKind::Host => within!(
-                self.enter_owner(&[]),
-                self.errors,
-                cuMemFree_v2(ptr.address)
-            ),
+            MemoryKind::Pinned => within!(self, self.enter_owner(&[]) =>
+                cuMemFreeHost(raw_pointer(ptr))),
+            MemoryKind::Host => within!(self, self.enter_owner(&[]) => cuMemFree_v2(ptr.address)),
         }
     }
 
@@ -208,41 +96,27 @@ impl Gpu for Cuda {
     #[track_caller]
     fn alloc_async(&self, stream: &Stream, len: u64) -> Result<Span> {
         let mut address = 0;
-        within!(
-            self.submit(stream),
-            self.errors,
-            cuMemAllocAsync(&mut address, len as usize, stream.raw)
-        )?;
+        within!(self, self.submit(stream) =>
+            cuMemAllocAsync(&mut address, len as usize, stream.raw))?;
         Ok(Ptr::from_address(address).span(len))
     }
 
     #[inline]
     #[track_caller]
     unsafe fn free_async(&self, stream: &Stream, ptr: Ptr) -> Result<()> {
-        within!(
-            self.submit(stream),
-            self.errors,
-            cuMemFreeAsync(ptr.address, stream.raw)
-        )
+        within!(self, self.submit(stream) => cuMemFreeAsync(ptr.address, stream.raw))
     }
 
     #[track_caller]
     unsafe fn pin(&self, span: Span) -> Result<()> {
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-        within!(
-            self.enter_owner(&[]),
-            self.errors,
-            cuMemHostRegister_v2(raw_pointer(span.ptr), span.len as usize, flags)
-        )
+        within!(self, self.enter_owner(&[]) =>
+            cuMemHostRegister_v2(raw_pointer(span.ptr), span.len as usize, flags))
     }
 
     #[track_caller]
     unsafe fn unpin(&self, ptr: Ptr) -> Result<()> {
-        within!(
-            self.enter_owner(&[]),
-            self.errors,
-            cuMemHostUnregister(raw_pointer(ptr))
-        )
+        within!(self, self.enter_owner(&[]) => cuMemHostUnregister(raw_pointer(ptr)))
     }
 
     #[track_caller]
@@ -254,74 +128,48 @@ impl Gpu for Cuda {
     #[inline]
     #[track_caller]
     fn buffer_id(&self, ptr: Ptr) -> Result<u64> {
-        let (mut id, attribute) = (
-            0u64,
-            sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID,
-        );
-        within!(
-            self.driver(),
-            self.errors,
-            cuPointerGetAttribute((&raw mut id).cast(), attribute, ptr.address)
-        )?;
+        let mut id = 0u64;
+        let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID;
+        within!(self, self.driver() =>
+            cuPointerGetAttribute((&raw mut id).cast(), attribute, ptr.address))?;
         Ok(id)
     }
 
     #[track_caller]
     fn set_sync_memops(&self, ptr: Ptr) -> Result<()> {
-        let (on, attribute) = (
-            1u32,
-            sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
-        );
-        within!(
-            self.enter_owner(&[ptr]),
-            self.errors,
-            cuPointerSetAttribute((&raw const on).cast(), attribute, ptr.address)
-        )
+        let on = 1u32;
+        let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
+        within!(self, self.enter_owner(&[ptr]) =>
+            cuPointerSetAttribute((&raw const on).cast(), attribute, ptr.address))
     }
 
     #[track_caller]
     fn reserve(&self, len: u64) -> Result<Span> {
         let mut address = 0;
-        within!(
-            self.driver(),
-            self.errors,
-            cuMemAddressReserve(&mut address, len as usize, 0, 0, 0)
-        )?;
+        within!(self, self.driver() => cuMemAddressReserve(&mut address, len as usize, 0, 0, 0))?;
         Ok(Ptr::from_address(address).span(len))
     }
 
     #[track_caller]
     unsafe fn unreserve(&self, span: Span) -> Result<()> {
-        within!(
-            self.driver(),
-            self.errors,
-            cuMemAddressFree(span.address(), span.len as usize)
-        )
+        within!(self, self.driver() => cuMemAddressFree(span.address(), span.len as usize))
     }
 
     #[track_caller]
     fn create_physical(&self, gpu: usize, len: u64) -> Result<Physical> {
-        let (mut raw, properties) = (
-            0,
-            self.driver()?
-                .device(self.errors, gpu)?
-                .physical_properties(),
-        );
-        within!(
-            self.enter(gpu),
-            self.errors,
-            cuMemCreate(&mut raw, len as usize, &properties, 0)
-        )?;
+        let mut raw = 0;
+        let properties = self
+            .driver()?
+            .device(self.errors, gpu)?
+            .physical_properties();
+        within!(self, self.enter(gpu) => cuMemCreate(&mut raw, len as usize, &properties, 0))?;
         Ok(Physical { raw, len })
     }
 
     #[track_caller]
     unsafe fn map(&self, at: Ptr, physical: &Physical) -> Result<()> {
-        within!(
-            self.driver(),
-            self.errors,
-            cuMemMap(at.address, physical.len as usize, 0, physical.raw, 0)
-        )
+        within!(self, self.driver() =>
+            cuMemMap(at.address, physical.len as usize, 0, physical.raw, 0))
     }
 
     #[track_caller]
@@ -330,20 +178,13 @@ impl Gpu for Cuda {
             location: self.driver()?.device(self.errors, gpu)?.location(),
             flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
         };
-        within!(
-            self.enter(gpu),
-            self.errors,
-            cuMemSetAccess(span.address(), span.len as usize, &access, 1)
-        )
+        within!(self, self.enter(gpu) =>
+            cuMemSetAccess(span.address(), span.len as usize, &access, 1))
     }
 
     #[track_caller]
     unsafe fn unmap(&self, span: Span) -> Result<()> {
-        within!(
-            self.driver(),
-            self.errors,
-            cuMemUnmap(span.address(), span.len as usize)
-        )
+        within!(self, self.driver() => cuMemUnmap(span.address(), span.len as usize))
     }
 
     #[track_caller]
@@ -364,21 +205,10 @@ impl Gpu for Cuda {
 
     #[track_caller]
     fn export_dmabuf(&self, span: Span) -> Result<DmaBuf> {
-        let (mut fd, kind) = (
-            -1,
-            sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD,
-        );
-        within!(
-            self.enter_owner(&[span.ptr]),
-            self.errors,
-            cuMemGetHandleForAddressRange(
-                (&raw mut fd).cast(),
-                span.address(),
-                span.len as usize,
-                kind,
-                0
-            )
-        )?;
+        let mut fd = -1;
+        let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+        within!(self, self.enter_owner(&[span.ptr]) =>
+            cuMemGetHandleForAddressRange((&raw mut fd).cast(), span.address(), span.len as usize, kind, 0))?;
         Ok(DmaBuf { fd })
     }
 
@@ -394,11 +224,7 @@ impl Gpu for Cuda {
             StreamKind::NonBlocking => sys::CUstream_flags::CU_STREAM_NON_BLOCKING,
         };
         let (context, mut raw) = (self.context(gpu)?, ptr::null_mut());
-        within!(
-            context.enter(self.errors),
-            self.errors,
-            cuStreamCreate(&mut raw, flags as u32)
-        )?;
+        within!(self, context.enter(self.errors) => cuStreamCreate(&mut raw, flags as u32))?;
         Ok(Stream {
             raw,
             context,
@@ -422,11 +248,8 @@ impl Gpu for Cuda {
     fn is_capturing(&self, stream: &Stream) -> Result<bool> {
         let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let mut status = none;
-        within!(
-            stream.context.enter(self.errors),
-            self.errors,
-            cuStreamIsCapturing(stream.raw, &mut status)
-        )?;
+        within!(self, stream.context.enter(self.errors) =>
+            cuStreamIsCapturing(stream.raw, &mut status))?;
         Ok(status != none)
     }
 
@@ -441,16 +264,12 @@ impl Gpu for Cuda {
     #[inline]
     #[track_caller]
     fn synchronize_stream(&self, stream: &Stream) -> Result<()> {
-        within!(
-            stream.context.enter(self.errors),
-            self.errors,
-            cuStreamSynchronize(stream.raw)
-        )
+        within!(self, stream.context.enter(self.errors) => cuStreamSynchronize(stream.raw))
     }
 
     #[track_caller]
     fn synchronize_gpu(&self, gpu: usize) -> Result<()> {
-        within!(self.enter(gpu), self.errors, cuCtxSynchronize())
+        within!(self, self.enter(gpu) => cuCtxSynchronize())
     }
 
     #[track_caller]
@@ -460,32 +279,20 @@ impl Gpu for Cuda {
             EventKind::Timing => sys::CUevent_flags::CU_EVENT_DEFAULT,
         };
         let (context, mut raw) = (self.context(gpu)?, ptr::null_mut());
-        within!(
-            context.enter(self.errors),
-            self.errors,
-            cuEventCreate(&mut raw, flags as u32)
-        )?;
+        within!(self, context.enter(self.errors) => cuEventCreate(&mut raw, flags as u32))?;
         Ok(Event { raw, context })
     }
 
     #[inline]
     #[track_caller]
     fn record_event(&self, event: &Event, stream: &Stream) -> Result<()> {
-        within!(
-            self.submit(stream),
-            self.errors,
-            cuEventRecord(event.raw, stream.raw)
-        )
+        within!(self, self.submit(stream) => cuEventRecord(event.raw, stream.raw))
     }
 
     #[inline]
     #[track_caller]
     fn wait_event(&self, stream: &Stream, event: &Event) -> Result<()> {
-        within!(
-            self.submit(stream),
-            self.errors,
-            cuStreamWaitEvent(stream.raw, event.raw, 0)
-        )
+        within!(self, self.submit(stream) => cuStreamWaitEvent(stream.raw, event.raw, 0))
     }
 
     #[inline]
@@ -499,11 +306,7 @@ impl Gpu for Cuda {
     #[inline]
     #[track_caller]
     fn synchronize_event(&self, event: &Event) -> Result<()> {
-        within!(
-            event.context.enter(self.errors),
-            self.errors,
-            cuEventSynchronize(event.raw)
-        )
+        within!(self, event.context.enter(self.errors) => cuEventSynchronize(event.raw))
     }
 
     #[track_caller]
@@ -519,25 +322,14 @@ impl Gpu for Cuda {
     #[inline]
     #[track_caller]
     unsafe fn copy_async(&self, stream: &Stream, target: Ptr, source: Span) -> Result<()> {
-        within!(
-            self.submit(stream),
-            self.errors,
-            cuMemcpyAsync(
-                target.address,
-                source.address(),
-                source.len as usize,
-                stream.raw
-            )
-        )
+        within!(self, self.submit(stream) =>
+            cuMemcpyAsync(target.address, source.address(), source.len as usize, stream.raw))
     }
 
     #[track_caller]
     unsafe fn copy(&self, target: Ptr, source: Span) -> Result<()> {
-        within!(
-            self.enter_owner(&[target, source.ptr]),
-            self.errors,
-            cuMemcpy(target.address, source.address(), source.len as usize)
-        )
+        within!(self, self.enter_owner(&[target, source.ptr]) =>
+            cuMemcpy(target.address, source.address(), source.len as usize))
     }
 
     #[track_caller]
@@ -556,11 +348,8 @@ impl Gpu for Cuda {
 
     #[track_caller]
     unsafe fn memset(&self, target: Span, value: u8) -> Result<()> {
-        within!(
-            self.enter_owner(&[target.ptr]),
-            self.errors,
-            cuMemsetD8_v2(target.address(), value, target.len as usize)
-        )
+        within!(self, self.enter_owner(&[target.ptr]) =>
+            cuMemsetD8_v2(target.address(), value, target.len as usize))
     }
 
     #[inline]
@@ -584,17 +373,7 @@ impl Gpu for Cuda {
 
     #[track_caller]
     fn host_function(&self, stream: &Stream, function: Task) -> Result<()> {
-        let _current = self.submit(stream)?;
-        let task = Box::into_raw(Box::new(function));
-        // SAFETY: `run_task` takes the box back, unless the driver refused it. A callback, unlike
-        // `cuLaunchHostFunc`, runs exactly once: after a failure too, and never from a graph.
-        unsafe {
-            call!(
-                self.errors,
-                cuStreamAddCallback(stream.raw, Some(run_task), task.cast(), 0)
-            )
-            .inspect_err(|_| drop(Box::from_raw(task)))
-        }
+        self.add_callback(stream, function)
     }
 
     #[inline]
@@ -610,21 +389,15 @@ impl Gpu for Cuda {
         if flush {
             flags |= sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_FLUSH as u32;
         }
-        within!(
-            self.submit(stream),
-            self.errors,
-            cuStreamWaitValue64_v2(stream.raw, flag.address, value, flags)
-        )
+        within!(self, self.submit(stream) =>
+            cuStreamWaitValue64_v2(stream.raw, flag.address, value, flags))
     }
 
     #[inline]
     #[track_caller]
     unsafe fn write_value(&self, stream: &Stream, flag: Ptr, value: u64) -> Result<()> {
-        within!(
-            self.submit(stream),
-            self.errors,
-            cuStreamWriteValue64_v2(stream.raw, flag.address, value, 0)
-        )
+        within!(self, self.submit(stream) =>
+            cuStreamWriteValue64_v2(stream.raw, flag.address, value, 0))
     }
 
     #[inline]
@@ -633,24 +406,6 @@ impl Gpu for Cuda {
         let target = sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
         let scope =
             sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_ALL_DEVICES;
-        within!(
-            self.enter(gpu),
-            self.errors,
-            cuFlushGPUDirectRDMAWrites(target, scope)
-        )
+        within!(self, self.enter(gpu) => cuFlushGPUDirectRDMAWrites(target, scope))
     }
-}
-
-/// # Safety
-/// `task` is a boxed [`Task`], which this call takes.
-unsafe extern "C" fn run_task(_stream: sys::CUstream, status: CUresult, task: *mut c_void) {
-    // SAFETY: see above.
-    let task = unsafe { Box::from_raw(task.cast::<Task>()) };
-    // A panic has been printed, as a detached thread's is, and must not unwind into the driver.
-    let _ = catch_unwind(AssertUnwindSafe(|| {
-        if status == CUresult::CUDA_SUCCESS {
-            task();
-        }
-    }));
-    idle::wake_all();
 }
