@@ -18,6 +18,8 @@
 pub mod backend;
 pub mod channel;
 pub mod collective;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 pub mod job;
 pub mod memory;
 #[cfg(any(test, feature = "mock"))]

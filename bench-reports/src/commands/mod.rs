@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod compare;
+pub mod conform;
 mod defect;
 pub mod doctor;
 pub mod report;
@@ -30,6 +31,7 @@ const EXIT_STATUSES: &str = "Exit status:
 enum Command {
     Bench(Box<bench::Args>),
     Doctor(doctor::Args),
+    Conform(conform::Args),
     Topo(topo::Args),
     Report(report::Args),
     Compare(compare::Args),
@@ -40,6 +42,7 @@ impl Command {
         match self {
             Self::Bench(args) => bench::run(*args),
             Self::Doctor(args) => doctor::run(args),
+            Self::Conform(args) => conform::run(args),
             Self::Topo(args) => topo::run(args),
             Self::Report(args) => report::run(args),
             Self::Compare(args) => compare::run(args),
