@@ -36,6 +36,14 @@ const ERROR_WORDS: [&str; 11] = [
     "overrun",
 ];
 
+/// A word counts only where it starts one of the name's, so `ack_deferred` has no `err`.
+fn counts_errors(name: &str) -> bool {
+    let name = format!("_{name}");
+    ERROR_WORDS
+        .iter()
+        .any(|word| name.contains(&format!("_{word}")))
+}
+
 /// The library's list of NICs.
 pub(super) struct DeviceList {
     library: &'static Library,
@@ -223,7 +231,7 @@ impl Device {
         for group in ["counters", "hw_counters"] {
             let folder = self.sysfs.join(format!("ports/{port}/{group}"));
             let names = sysfs::names(&folder).into_iter();
-            let names = names.filter(|name| ERROR_WORDS.iter().any(|word| name.contains(word)));
+            let names = names.filter(|name| counts_errors(name));
             counters.extend(
                 names.filter_map(|name| {
                     sysfs::number(folder.join(&name)).map(|count| (name, count))
