@@ -24,6 +24,7 @@
 //! and `docs/architecture.md` says how the parts fit.
 
 pub mod cluster;
+pub mod exec;
 pub mod fabric;
 pub mod nic;
 

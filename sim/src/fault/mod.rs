@@ -13,7 +13,17 @@ use crate::fabric::Picos;
 use crate::world::{Event, World, picos};
 
 /// Something that goes wrong. `nic` is an index into the topology's NICs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::EnumDiscriminants)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    strum::IntoStaticStr,
+    strum::EnumDiscriminants,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 #[strum_discriminants(name(FaultKind), derive(strum::VariantArray), allow(missing_docs))]
 #[strum_discriminants(
     doc = "A [`Fault`] without its place, for [`Sim::random_faults`](crate::Sim::random_faults)."

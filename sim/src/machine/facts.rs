@@ -36,7 +36,7 @@ fn made_up_address(vertex: VertexId, device_number: u8) -> String {
 }
 
 impl Machine {
-    pub fn facts(&self, node: usize) -> Arc<MachineFacts> {
+    pub(crate) fn facts(&self, node: usize) -> Arc<MachineFacts> {
         let gpus = 0..self.gpus.len();
         let is_odd = self.cluster.share_left(node, |_| true) < 1.0
             || gpus

@@ -1,6 +1,7 @@
 //! What a node looks like from inside: its devices' descriptions, and what is wrong with its set-up.
 
 mod facts;
+mod nics;
 
 use std::sync::{Arc, OnceLock};
 
@@ -54,9 +55,10 @@ pub enum Defect {
 const BAR1_RESERVED_BYTES: u64 = 32 << 20;
 
 /// A cluster and its defects. Runs share one, so what is costly to describe is described once.
-pub(crate) struct Machine {
+pub struct Machine {
+    /// What it is made of.
     pub cluster: Cluster,
-    pub gpus: Arc<[GpuInfo]>,
+    pub(crate) gpus: Arc<[GpuInfo]>,
     /// The verbs devices. Each NIC of the topology is a port of one.
     pub device_names: Arc<[String]>,
     defects: Vec<Defect>,
@@ -64,6 +66,7 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
+    /// Describes the nodes of a cluster.
     pub fn new(cluster: &Cluster, defects: &[Defect]) -> Self {
         let (model, topology) = (cluster.gpu(), cluster.topology());
         let gpus = topology
@@ -100,7 +103,7 @@ impl Machine {
         }
     }
 
-    pub fn has(&self, defect: Defect) -> bool {
+    pub(crate) fn has(&self, defect: Defect) -> bool {
         self.defects.contains(&defect)
     }
 
@@ -108,7 +111,7 @@ impl Machine {
         self.defects.iter().rev().copied().find_map(figure)
     }
 
-    pub fn memlock_bytes(&self) -> Option<u64> {
+    pub(crate) fn memlock_bytes(&self) -> Option<u64> {
         self.find(|defect| match defect {
             Defect::Memlock(bytes) => Some(bytes),
             _ => None,
@@ -123,11 +126,11 @@ impl Machine {
         stated.unwrap_or(self.cluster.gpu().bar1_bytes)
     }
 
-    pub fn usable_bar1_bytes(&self) -> u64 {
+    pub(crate) fn usable_bar1_bytes(&self) -> u64 {
         self.bar1_bytes().saturating_sub(BAR1_RESERVED_BYTES)
     }
 
-    pub fn mtu_bytes(&self, of_node: usize) -> u32 {
+    pub(crate) fn mtu_bytes(&self, of_node: usize) -> u32 {
         let stated = self.find(|defect| match defect {
             Defect::PortMtu { node, mtu_bytes } if node == of_node => Some(mtu_bytes),
             _ => None,
@@ -135,7 +138,7 @@ impl Machine {
         stated.unwrap_or(self.cluster.nic().mtu)
     }
 
-    pub fn link_layer(&self, node: usize, nic: usize) -> LinkLayer {
+    pub(crate) fn link_layer(&self, node: usize, nic: usize) -> LinkLayer {
         match self.has(Defect::EthernetPort { node, nic }) {
             true => LinkLayer::Ethernet,
             false => self.cluster.nic().link_layer,
@@ -143,7 +146,7 @@ impl Machine {
     }
 
     /// Whether a device, by its place in `device_names`, can be opened.
-    pub fn has_device_node(&self, device: usize) -> bool {
+    pub(crate) fn has_device_node(&self, device: usize) -> bool {
         let missing =
             |defect: &Defect| matches!(defect, &Defect::DeviceNodes(mapped) if device >= mapped);
         !self.defects.iter().any(missing)
@@ -157,7 +160,7 @@ impl Machine {
     }
 
     /// Why a NIC cannot reach GPU memory that it has registered, if it cannot (G14).
-    pub fn peer_traffic_obstacle(&self) -> Option<&'static str> {
+    pub(crate) fn peer_traffic_obstacle(&self) -> Option<&'static str> {
         self.find(|defect| match defect {
             Defect::AcsRedirect => Some("ACS redirects the NIC's access to GPU memory"),
             Defect::IommuTranslates => {
@@ -167,7 +170,7 @@ impl Machine {
         })
     }
 
-    pub fn identity(&self, node: usize, rank: u32, process: u64) -> Identity {
+    pub(crate) fn identity(&self, node: usize, rank: u32, process: u64) -> Identity {
         let shared_name = self.find(|defect| match defect {
             Defect::SameHostName(name) => Some(name.to_owned()),
             _ => None,

@@ -244,6 +244,16 @@ impl<E: Environment> Context<E> {
         Some(cq)
     }
 
+    /// How many events a channel holds, due or not.
+    pub fn cq_event_count(&self, notifier: usize) -> usize {
+        self.device.completions.notifiers[notifier].events.len()
+    }
+
+    /// How many of a queue's events have been taken and not acknowledged.
+    pub fn unacknowledged_events(&self, cq: usize) -> u32 {
+        self.device.completions.queues[cq].unacknowledged_events
+    }
+
     /// Acknowledges a queue's events.
     pub fn ack_cq_events(&mut self, cq: usize, count: u32) {
         let events = &mut self.device.completions.queues[cq].unacknowledged_events;

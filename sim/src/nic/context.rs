@@ -22,6 +22,8 @@ pub struct Refusal {
     pub errno: Errno,
     /// Why, which a real device does not say.
     pub reason: Cow<'static, str>,
+    /// Whether a queue is full, so that the same call may succeed later.
+    pub queue_full: bool,
 }
 
 impl Refusal {
@@ -30,6 +32,14 @@ impl Refusal {
         Self {
             errno,
             reason: reason.into(),
+            queue_full: false,
+        }
+    }
+
+    pub(super) fn of_full_queue(reason: String) -> Self {
+        Self {
+            queue_full: true,
+            ..Self::new(Errno::ENOMEM, reason)
         }
     }
 }
@@ -67,7 +77,7 @@ impl Limits {
 }
 
 /// An object of a [`Context`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
 #[allow(missing_docs)]
 pub enum Object {
     #[strum(to_string = "protection domain")]
@@ -116,12 +126,17 @@ pub(super) struct Device<E: Environment> {
     pub shared_queues: Slab<SharedQueue<E>>,
     pub dead: bool,
     domains: Slab<E::Origin>,
-    events: VecDeque<AsyncEvent>,
+    events: VecDeque<(AsyncEvent, Option<Object>)>,
 }
 
 impl<E: Environment> Device<E> {
     pub fn raise(&mut self, env: &mut E, event: AsyncEvent) {
-        self.events.push_back(event);
+        self.raise_about(env, event, None);
+    }
+
+    /// Raises an event that does not say which queue it is about.
+    pub fn raise_about(&mut self, env: &mut E, event: AsyncEvent, queue: Option<Object>) {
+        self.events.push_back((event, queue));
         env.signal(self.id);
     }
 
@@ -193,6 +208,11 @@ impl<E: Environment> Context<E> {
         require(limit <= queue.receives.depth, "the limit exceeds the depth")?;
         queue.limit = limit;
         Ok(())
+    }
+
+    /// A shared receive queue's armed limit, or 0.
+    pub fn srq_limit(&self, srq: usize) -> u32 {
+        self.device.shared_queues[srq].limit
     }
 
     /// A new queue pair. Returns its real sizes (V9).
@@ -314,7 +334,8 @@ impl<E: Environment> Context<E> {
     ) -> Option<R> {
         let result = action(self.qps.get_mut(&qp)?, &mut self.device, env);
         while let Some(cq) = self.device.completions.take_overrun() {
-            self.device.raise(env, AsyncEvent::CqError);
+            self.device
+                .raise_about(env, AsyncEvent::CqError, Some(Object::Cq(cq)));
             self.fail_qps(env, |setup| setup.send_cq == cq || setup.recv_cq == cq);
         }
         Some(result)
@@ -350,6 +371,11 @@ impl<E: Environment> Context<E> {
 
     /// The oldest asynchronous event (V37).
     pub fn next_event(&mut self) -> Option<AsyncEvent> {
+        self.next_event_about().map(|(event, _)| event)
+    }
+
+    /// The same, with its completion queue or shared receive queue, if it is about one.
+    pub fn next_event_about(&mut self) -> Option<(AsyncEvent, Option<Object>)> {
         self.device.events.pop_front()
     }
 

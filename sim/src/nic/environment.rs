@@ -82,6 +82,8 @@ pub trait Environment: Sized {
     fn polled(&mut self, _note: &Self::Note) {}
     /// The caller has reset or destroyed a queue pair, which will touch no more memory (V42).
     fn quiesced(&mut self, _watch: &mut Self::Watch) {}
+    /// A queue pair is about to enter the error state.
+    fn failing(&mut self) {}
     /// A failed request leaves this destination undefined (V33).
     fn spoil(&mut self, _segments: &[Segment<'_, Self>]) {}
 }

@@ -19,6 +19,7 @@ mod region;
 mod requester;
 mod responder;
 
+pub use crate::machine::Machine;
 pub use connect::Connection;
 pub use context::{Context, Limits, Object, QpSetup, Refusal};
 pub use environment::{Completed, Dma, DmaRole, Environment, Segment, Sent, Timer, Violation};

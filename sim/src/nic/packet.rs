@@ -59,6 +59,7 @@ pub struct Reply<E: Environment> {
 }
 
 /// What became of a request.
+#[derive(Clone, Copy)]
 pub enum Answer<Data> {
     /// A send or write was executed, now or before.
     Done,

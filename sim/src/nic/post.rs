@@ -48,7 +48,7 @@ impl<E: Environment> QueuePair<E> {
             return Err(Refusal::new(habits.early_send, reason));
         }
         self.requester
-            .check_room(capacity.send_depth, habits.frees_slots_when_polled)?;
+            .check_room(1, capacity.send_depth, habits.frees_slots_when_polled)?;
         let (len, inline) = match request.payload {
             Payload::Inline(bytes) => (bytes.len() as u64, true),
             Payload::Registered(sges) if sges.len() > capacity.send_sges as usize => {
@@ -122,7 +122,7 @@ impl<E: Environment> ReceiveQueue<E> {
     fn post(&mut self, env: &mut E, request: &RecvRequest<'_>) -> Result<(), Refusal> {
         if self.posted.len() >= self.depth as usize {
             let reason = format!("all {} slots of the receive queue are taken", self.depth);
-            return Err(Refusal::new(Errno::ENOMEM, reason));
+            return Err(Refusal::of_full_queue(reason));
         }
         require(
             request.sges.len() <= self.sges as usize,
@@ -152,6 +152,16 @@ impl<E: Environment> Context<E> {
             qp.transmit(device, env);
             Ok(())
         })
+    }
+
+    /// Whether a send queue has room for a batch, which is posted whole or not at all.
+    pub fn check_room(&self, qp: u32, count: u64) -> Result<(), Refusal> {
+        let (qp, habits) = (&self.qps[&qp], self.device.habits);
+        qp.requester.check_room(
+            count,
+            qp.setup.capacity.send_depth,
+            habits.frees_slots_when_polled,
+        )
     }
 
     /// Posts one request to a queue pair's own receive queue.

@@ -79,6 +79,7 @@ impl<E: Environment> QueuePair<E> {
 
     /// Enters the error state and flushes every request (V32).
     pub fn fail(&mut self, device: &mut Device<E>, env: &mut E) {
+        env.failing();
         if std::mem::replace(&mut self.state, QpState::Error) != QpState::Error
             && self.setup.srq.is_some()
         {

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 
-use gdrkit::backend::Errno;
 use gdrkit::backend::verbs::{
     Access, Completion, Operation, QpState, SendFlags, SendRequest, Status, Work,
 };
@@ -97,13 +96,18 @@ impl<E: Environment> Requester<E> {
         self.retired + self.queue.len() as u64
     }
 
-    pub fn check_room(&self, depth: u32, frees_slots_when_polled: bool) -> Result<(), Refusal> {
+    pub fn check_room(
+        &self,
+        count: u64,
+        depth: u32,
+        frees_slots_when_polled: bool,
+    ) -> Result<(), Refusal> {
         let freed = if frees_slots_when_polled {
             self.polled
         } else {
             self.retired
         };
-        if self.posted() - freed < u64::from(depth) {
+        if self.posted() - freed + count <= u64::from(depth) {
             return Ok(());
         }
         let advice = match self.unsignaled_run >= depth {
@@ -111,7 +115,7 @@ impl<E: Environment> Requester<E> {
             false => "poll their completions first",
         };
         let reason = format!("all {depth} slots of the send queue are taken; {advice}");
-        Err(Refusal::new(Errno::ENOMEM, reason))
+        Err(Refusal::of_full_queue(reason))
     }
 
     pub fn pending_work(&self) -> Option<(String, E::Origin)> {

@@ -13,7 +13,7 @@ use super::packet::{is_atomic, packets, returns_data};
 use super::queue_pair::{QueuePair, Receive};
 use super::region::{Denial, Segments};
 use super::{
-    Answer, Context, Dma, DmaRole, Environment, Limits, Packet, Reply, Request, Violation,
+    Answer, Context, Dma, DmaRole, Environment, Limits, Object, Packet, Reply, Request, Violation,
 };
 use crate::FindingKind;
 
@@ -283,7 +283,7 @@ impl<E: Environment> QueuePair<E> {
         let receive = shared.receives.posted.pop_front().ok_or(Stop::NoReceive)?;
         if shared.receives.posted.len() < shared.limit as usize {
             shared.limit = 0;
-            device.raise(env, AsyncEvent::SrqLimitReached);
+            device.raise_about(env, AsyncEvent::SrqLimitReached, Some(Object::Srq(srq)));
         }
         Ok(receive)
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use gdrkit::backend::gpu::{DmaBuf, MemoryKind};
 use gdrkit::backend::verbs::{
-    Access, AsyncEvent, Capacity, Completion, DeviceInfo, Family, GidEntry, Keys, Operation,
-    Payload, PortInfo, PostError, QpAttributes, QpConfig, QpState, RecvRequest, SendRequest,
+    Access, AsyncEvent, Capacity, Completion, DeviceInfo, GidEntry, Keys, Operation, Payload,
+    PortInfo, PostError, QpAttributes, QpConfig, QpState, RecvRequest, SendRequest,
 };
 use gdrkit::backend::{DeviceError, Errno, Missing, Result, Span};
 use gdrkit::{Time, Verbs};
@@ -16,10 +16,10 @@ use super::handles::{Cq, Device, Domain, Node, Notifier, Qp, Region, Srq};
 use super::wire::Wire;
 use super::{FIRST_QP, OpenDevice};
 use crate::Defect;
-use crate::cluster::{self, NicModel};
+use crate::cluster;
 use crate::fabric::Picos;
 use crate::memory::{Mapping, PAGE_BYTES};
-use crate::nic::{Context, Limits, Object, QpSetup, Refusal};
+use crate::nic::{Context, Object, QpSetup, Refusal};
 use crate::world::{Caller, Guard, NEVER, Tempo, Wait, Wakeup, World, deadline_of};
 
 /// A simulated process's RDMA NICs.
@@ -31,13 +31,6 @@ type Names = (&'static str, &'static str);
 /// A call that enters the kernel.
 fn slow(world: &World) -> Picos {
     world.cluster.host().socket_call
-}
-
-fn family(nic: &NicModel) -> Family {
-    match nic.family {
-        cluster::Family::Mlx5 => Family::Mlx5,
-        cluster::Family::Rxe => Family::Rxe,
-    }
 }
 
 impl SimVerbs {
@@ -222,21 +215,12 @@ impl Verbs for SimVerbs {
         if !world.machine.has_device_node(device) {
             return Err(self.0.error(&world, Errno::ENOENT));
         }
-        let (nic, process) = (
-            world.cluster.nic(),
-            &world.processes[self.0.process as usize],
-        );
+        let process = &world.processes[self.0.process as usize];
         let (node, place, ports) = (
             process.node,
             process.host_place(),
             world.machine.ports_of(device).collect::<Vec<_>>(),
         );
-        let limits = Limits {
-            family: family(nic),
-            ports: ports.len() as u8,
-            max_message_bytes: nic.max_message_bytes,
-            max_inline_bytes: nic.max_inline_bytes,
-        };
         if ports
             .into_iter()
             .any(|nic| world.port(node, nic).has_failed)
@@ -248,7 +232,7 @@ impl Verbs for SimVerbs {
         }
         let model = Some(Box::new(Context::new(
             world.network.devices.vacant_key(),
-            limits,
+            world.machine.limits(device),
         )));
         let open = OpenDevice {
             model,
@@ -267,21 +251,9 @@ impl Verbs for SimVerbs {
             ("query_device", "ibv_query_device"),
             device,
             1,
-            |world, node, nic| {
+            |world, node, _| {
                 let index = world.network.devices[device.node.device].device;
-                DeviceInfo {
-                    name: world.machine.device_names[index].clone(),
-                    family: family(world.cluster.nic()),
-                    firmware: "simulated".to_owned(),
-                    guid: world.serial(node, nic).into(),
-                    ports: world.machine.ports_of(index).count() as u8,
-                    max_queue_depth: Limits::QUEUE_DEPTH,
-                    max_sges: Limits::SGES,
-                    max_cq_entries: Limits::CQ_ENTRIES,
-                    max_srq_depth: Limits::QUEUE_DEPTH - 1,
-                    max_rd_atomic: Limits::RD_ATOMIC,
-                    atomics: true,
-                }
+                world.machine.device_info(node, index)
             },
         )
     }
@@ -302,7 +274,7 @@ impl Verbs for SimVerbs {
             ("query_gids", "ibv_query_gid_table"),
             device,
             port,
-            |world, node, nic| world.gids(node, nic),
+            |world, node, nic| world.machine.gids(node, nic),
         )
     }
 

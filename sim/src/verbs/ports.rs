@@ -1,22 +1,12 @@
-//! Ports: their addresses, their state, and who can reach whom (V6).
-
-use std::net::{Ipv4Addr, Ipv6Addr};
+//! Ports and their state.
 
 use gdrkit::backend::Errno;
-use gdrkit::backend::verbs::{
-    AsyncEvent, Gid, GidEntry, GidKind, LinkLayer, PeerAddress, PortInfo, PortState,
-};
+use gdrkit::backend::verbs::{AsyncEvent, PortInfo};
 
 use super::Network;
-use crate::Defect;
-use crate::cluster::{Family, Part};
 use crate::fabric::Picos;
 use crate::nic::Context;
 use crate::world::World;
-
-/// 172.16.0.0, so that these addresses are apart from the nodes' TCP ones.
-const FIRST_IPV4: u32 = 0xac10_0000;
-const LINK_LOCAL: u128 = 0xfe80 << 112;
 
 #[derive(Default)]
 pub(crate) struct Port {
@@ -68,71 +58,13 @@ impl World {
     /// The node and NIC of an open device's port.
     pub(super) fn locate(&self, device: usize, port: u8) -> Result<(usize, usize), Errno> {
         let open = &self.network.devices[device];
-        let nic = port
-            .checked_sub(1)
-            .and_then(|index| self.machine.ports_of(open.device).nth(index.into()));
-        Ok((
-            self.processes[open.process as usize].node,
-            nic.ok_or(Errno::EINVAL)?,
-        ))
-    }
-
-    /// A port's number in the cluster, from 1, which its addresses hold.
-    pub(super) fn serial(&self, node: usize, nic: usize) -> u32 {
-        (1 + node * self.cluster.topology().nics().len() + nic) as u32
+        let nic = self.machine.nic_of(open.device, port)?;
+        Ok((self.processes[open.process as usize].node, nic))
     }
 
     pub(super) fn port_info(&mut self, node: usize, nic: usize) -> PortInfo {
-        let (link_layer, serial) = (self.machine.link_layer(node, nic), self.serial(node, nic));
-        let lid = u16::try_from(serial)
-            .ok()
-            .filter(|&lid| lid < 0xc000 && link_layer == LinkLayer::InfiniBand);
-        let share = self.cluster.share_left(node, |part| part == Part::Nic(nic));
-        PortInfo {
-            state: if self.port(node, nic).is_down {
-                PortState::Down
-            } else {
-                PortState::Active
-            },
-            link_layer,
-            lid: lid.unwrap_or(0),
-            mtu_bytes: self.machine.mtu_bytes(node),
-            max_message_bytes: self.cluster.nic().max_message_bytes,
-            rate_mbps: (self.cluster.nic_gbit_per_s(nic) * share * 1e3) as u32,
-            route_required: lid.is_none(),
-        }
-    }
-
-    pub(super) fn gids(&self, node: usize, nic: usize) -> Vec<GidEntry> {
-        let serial = self.serial(node, nic);
-        let (local, routable) = (
-            Ipv6Addr::from(LINK_LOCAL | u128::from(serial)),
-            Ipv4Addr::from(FIRST_IPV4 + serial).to_ipv6_mapped(),
-        );
-        let table: &[_] = match (
-            self.machine.link_layer(node, nic),
-            self.cluster.nic().family,
-        ) {
-            (LinkLayer::InfiniBand, _) => &[(local, GidKind::InfiniBand)],
-            (LinkLayer::Ethernet, Family::Rxe) => {
-                &[(local, GidKind::RoceV2), (routable, GidKind::RoceV2)]
-            }
-            (LinkLayer::Ethernet, Family::Mlx5) => &[
-                (local, GidKind::RoceV1),
-                (local, GidKind::RoceV2),
-                (routable, GidKind::RoceV1),
-                (routable, GidKind::RoceV2),
-            ],
-        };
-        table
-            .iter()
-            .zip(0..)
-            .map(|(&(ip, kind), index)| GidEntry {
-                index,
-                gid: Gid(ip.octets()),
-                kind,
-            })
-            .collect()
+        let is_down = self.port(node, nic).is_down;
+        self.machine.port_info(node, nic, is_down)
     }
 
     pub(super) fn port_counters(&mut self, node: usize, nic: usize) -> Vec<(String, u64)> {
@@ -141,59 +73,6 @@ impl World {
             ("link_downed".to_owned(), port.times_down),
             ("port_xmit_discards".to_owned(), port.packets_lost),
         ]
-    }
-
-    /// The port that an address leads to. `None` is an address that resolves and that nobody
-    /// answers, which shows only when requests time out.
-    pub(super) fn resolve_peer(
-        &mut self,
-        node: usize,
-        nic: usize,
-        peer: &PeerAddress,
-    ) -> Result<Option<usize>, Errno> {
-        let (own, nics) = (
-            self.port_info(node, nic),
-            self.cluster.topology().nics().len(),
-        );
-        let source = match peer.route {
-            Some(route) => self
-                .gids(node, nic)
-                .get(usize::from(route.source_gid_index))
-                .copied(),
-            None if own.route_required => return Err(Errno::EINVAL),
-            None => None,
-        };
-        let serial = match peer.route.map(|route| route.gid.ip()) {
-            Some(_) if source.is_none() => return Err(Errno::EINVAL),
-            Some(ip) if own.route_required => {
-                ip.to_ipv4_mapped().map_or(u128::from(ip) as u32, |ip| {
-                    u32::from(ip).wrapping_sub(FIRST_IPV4)
-                })
-            }
-            _ => peer.lid.into(),
-        };
-        let far = (serial as usize)
-            .checked_sub(1)
-            .map(|index| (index / nics, index % nics));
-        let far = far.filter(|&(far_node, far_nic)| {
-            far_node < self.cluster.node_count()
-                && self.machine.link_layer(far_node, far_nic) == own.link_layer
-        });
-        if let (LinkLayer::Ethernet, Some(source), Some(route)) =
-            (own.link_layer, source, peer.route)
-        {
-            let (far_node, _) = far.ok_or(Errno::ETIMEDOUT)?;
-            let is_routed = far_node != node && self.machine.has(Defect::RoutedEthernet);
-            let is_ipv4 = [source.gid, route.gid].map(|gid| gid.ip().to_ipv4_mapped().is_some());
-            if is_ipv4[0] != is_ipv4[1] {
-                return Err(Errno::EINVAL);
-            } else if is_routed && !is_ipv4[0] {
-                return Err(Errno::ETIMEDOUT);
-            } else if is_routed && source.kind == GidKind::RoceV1 {
-                return Ok(None);
-            }
-        }
-        Ok(far.map(|(node, nic)| self.port_id(node, nic)))
     }
 
     /// Acts on every process's context of the device that has this port.

@@ -108,7 +108,11 @@ impl World {
             self.network.wire(qp).ok_or(Errno::EINVAL)?.device,
             peer.port,
         )?;
-        let (port, far) = (self.port_id(node, nic), self.resolve_peer(node, nic, peer)?);
+        let (port, far) = (
+            self.port_id(node, nic),
+            self.machine.resolve_peer(node, nic, peer)?,
+        );
+        let far = far.map(|(node, nic)| self.port_id(node, nic));
         self.network.ports[port].has_connected = true;
         let wire = self.network.wire_mut(qp).ok_or(Errno::EINVAL)?;
         (wire.port, wire.peer, wire.routes, wire.connected_at) =
