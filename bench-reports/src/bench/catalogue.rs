@@ -3,8 +3,8 @@
 use anyhow::Result;
 use gdrkit::Backend;
 
+use super::Context;
 use super::verbs::Verb;
-use super::{Context, Refusal};
 
 /// A benchmark, by the name that the command line and run files give it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, strum::Display, strum::EnumString)]
@@ -47,6 +47,8 @@ impl What {
     pub const SUITE: &[Self] = &[
         Self::WriteBw,
         Self::WriteLat,
+        Self::ChannelBw,
+        Self::ChannelLat,
         Self::Copy,
         Self::Workspace,
         Self::AllReduce,
@@ -61,6 +63,8 @@ impl What {
             Self::WriteLat => super::verbs::latency(cx, Verb::Write),
             Self::SendLat => super::verbs::latency(cx, Verb::Send),
             Self::ReadLat => super::verbs::latency(cx, Verb::Read),
+            Self::ChannelBw => super::channel::bandwidth(cx),
+            Self::ChannelLat => super::channel::latency(cx),
             Self::Copy => super::copy::run(cx),
             Self::Workspace => super::workspace::run(cx),
             Self::AllReduce
@@ -70,7 +74,7 @@ impl What {
             | Self::Reduce
             | Self::AllToAll
             | Self::Sendrecv => super::collective::run(cx),
-            _ => Err(Refusal(format!("{self} is not in this build")).into()),
+            Self::Pairs => unreachable!("`pairs` runs in a job of its own"),
         }
     }
 
@@ -110,7 +114,10 @@ impl What {
             self.is_collective() || matches!(self, Self::ChannelBw | Self::ChannelLat);
         match flag {
             "--lane" => self.scope() != Scope::One,
-            "--qps" => on_a_channel || self.is_stream(),
+            "--rails" => on_a_channel,
+            "--pages" => self == Self::ChannelBw,
+            "--baseline" => self == Self::ChannelLat,
+            "--qps" => self.is_stream() && !on_a_channel,
             "--depth" | "--bidirectional" => self.is_stream(),
             "--inline" => self.is_raw_verbs(),
             "--trace" => self == Self::Workspace,

@@ -5,6 +5,7 @@
 //! the simulator or on hardware, and turns what rank 0 reports into a run file.
 
 mod catalogue;
+mod channel;
 mod collective;
 mod copy;
 mod harness;
@@ -15,6 +16,8 @@ mod verbs;
 mod workspace;
 
 pub use catalogue::What;
-pub use harness::{Collector, Context, Event, Place, Refusal, Session, Simulation, describe_machine};
+pub use harness::{
+    Collector, Context, Event, Place, Refusal, Session, Simulation, describe_machine,
+};
 pub use options::{Memory, Options, Sizes};
 pub use predict::{DEFAULT_MIN_SHARE_PCT, predict, predict_like};

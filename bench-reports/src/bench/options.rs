@@ -81,6 +81,12 @@ pub struct Options {
     pub memory: Option<Memory>,
     /// `--lane`.
     pub lane: Option<String>,
+    /// `--rails`: the most NICs that one channel uses.
+    pub rails: Option<usize>,
+    /// `--pages`.
+    pub pages: bool,
+    /// `--baseline`.
+    pub baseline: bool,
     /// `--trace`.
     pub trace: Option<Arc<Trace>>,
     /// `--qps`.
@@ -113,6 +119,9 @@ impl Options {
             ("--blocking", self.blocking),
             ("--algorithm", self.algorithm.is_some()),
             ("--lane", self.lane.is_some()),
+            ("--rails", self.rails.is_some()),
+            ("--pages", self.pages),
+            ("--baseline", self.baseline),
             ("--trace", self.trace.is_some()),
             ("--qps", self.qps.is_some()),
             ("--depth", self.depth.is_some()),
@@ -142,6 +151,9 @@ impl Default for Options {
             algorithm: None,
             memory: None,
             lane: None,
+            rails: None,
+            pages: false,
+            baseline: false,
             trace: None,
             qps: None,
             depth: None,

@@ -113,11 +113,13 @@ fn simulate(
     {
         bail!("{why}");
     }
-    let direction = |result: &Measurement| result.settings.get("direction").cloned();
+    // These tell apart the results that one run of a benchmark gives.
+    let variant =
+        |it: &Measurement| ["direction", "protocol"].map(|key| it.settings.get(key).cloned());
     let mut alike = run
         .results
         .into_iter()
-        .filter(|other| direction(other) == direction(result));
+        .filter(|other| variant(other) == variant(result));
     alike.next().context("the cluster has no such path")
 }
 
@@ -174,6 +176,9 @@ fn options(origin: &Run, result: &Measurement) -> Result<Options> {
         root: setting::<i64>(result, "root")?.and_then(|root| root.try_into().ok()),
         algorithm: setting(result, "algorithm")?,
         lane: result.lane.clone(),
+        rails: setting(result, "rails")?,
+        pages: setting(result, "pages")?.unwrap_or(false),
+        baseline: result.settings.contains_key("protocol"),
         qps: setting::<u32>(result, "qps")?.map(|qps| qps.clamp(1, 1024)),
         depth: depth.map(|depth: u32| depth.clamp(1, 8192)),
         inline_bytes: setting(result, "inline")?.or(of_machine("inline")),

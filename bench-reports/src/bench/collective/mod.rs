@@ -17,7 +17,8 @@ use gdrkit::{Backend, Host, Pattern};
 
 use super::{Context, Refusal, What};
 use crate::run_file::{Point, bus_factor};
-use case::{Case, choose};
+use case::Case;
+pub(super) use case::choose;
 use payload::Payload;
 
 /// What an output holds before it is written.
@@ -77,13 +78,7 @@ fn config<B: Backend>(cx: &Context<'_, B>) -> Result<Config> {
     let algorithm = options.algorithm.as_deref();
     let algorithm = algorithm.map(|name| choose::<Algorithm>("--algorithm", name));
     config.algorithm = algorithm.transpose()?.unwrap_or_default();
-    let lane = options.lane.as_deref();
-    let channel = &mut config.channel;
-    channel.lane = lane.map(|name| choose("--lane", name)).transpose()?;
-    channel.require_gdr = lane.is_none() && channel.gpu.is_some() && cx.job.nodes() > 1;
-    channel.nics.clone_from(&cx.viability_settings().nics);
-    channel.nic.gid_index = options.nic_settings.gid_index;
-    channel.nic.max_mtu_bytes = options.nic_settings.max_mtu_bytes;
+    config.channel = super::channel::config(cx)?;
     Ok(config)
 }
 

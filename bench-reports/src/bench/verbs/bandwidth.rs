@@ -8,7 +8,7 @@ use crate::bench::Context;
 use crate::run_file::Point;
 
 /// perftest's.
-const DEPTH: u32 = 128;
+pub const DEPTH: u32 = 128;
 
 struct Stream {
     verb: Verb,

@@ -18,7 +18,7 @@ use crate::run_file::Point;
 /// perftest's, for writes.
 const INLINE_BYTES: u32 = 220;
 /// With two receives posted, replacing one can wait until the answer is on its way.
-const SLOTS: u64 = 2;
+pub const SLOTS: u64 = 2;
 const SEND_DEPTH: u64 = 16;
 /// The time of every iteration is kept.
 const MAX_ITERATIONS: u64 = 50_000_000;
@@ -125,15 +125,21 @@ fn round_trips<B: Backend>(
     ))
 }
 
-pub fn latency<B: Backend>(cx: &mut Context<'_, B>, verb: Verb) -> Result<()> {
-    let (options, rank, sizes) = (cx.options, cx.job.rank() as u64, cx.sizes());
-    if options.iterations.max(options.warmup) > Some(MAX_ITERATIONS) {
+/// Refuses more rounds than a ping-pong can keep the times of.
+pub fn check_rounds<B: Backend>(cx: &Context<'_, B>) -> Result<()> {
+    if cx.options.iterations.max(cx.options.warmup) > Some(MAX_ITERATIONS) {
         return Err(Refusal(format!(
             "{} takes at most {MAX_ITERATIONS} iterations",
             cx.what
         ))
         .into());
     }
+    Ok(())
+}
+
+pub fn latency<B: Backend>(cx: &mut Context<'_, B>, verb: Verb) -> Result<()> {
+    let (options, rank, sizes) = (cx.options, cx.job.rank() as u64, cx.sizes());
+    check_rounds(cx)?;
     let ring_of = |bytes| Ring::new(bytes, 1, SLOTS, SLOTS);
     let needs = Needs {
         qps: 1,

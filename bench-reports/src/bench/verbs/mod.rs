@@ -15,11 +15,11 @@ use anyhow::Result;
 use gdrkit::Backend;
 use gdrkit::backend::gpu::MemoryKind;
 
-pub(super) use bandwidth::bandwidth;
-pub(super) use connection::{Card, Connection, Needs};
-pub(super) use latency::latency;
+pub(super) use bandwidth::{DEPTH, bandwidth};
+pub(super) use connection::{Card, Connection, Finished, Needs, Request};
+pub(super) use latency::{SLOTS, check_rounds, latency};
 pub(super) use ring::Ring;
-pub(super) use transfer::Transfer;
+pub(super) use transfer::{Transfer, Waiting};
 
 use super::{Context, Memory, Refusal};
 
@@ -39,7 +39,7 @@ fn longest_time(messages: u64, bytes: u64) -> Duration {
 }
 
 /// Connects the two ranks, and starts the result.
-fn connect<B: Backend>(cx: &mut Context<'_, B>, needs: &Needs) -> Result<Connection<B>> {
+pub(super) fn connect<B: Backend>(cx: &mut Context<'_, B>, needs: &Needs) -> Result<Connection<B>> {
     let opened = cx.open_nic();
     let mut connection =
         cx.agree(opened.and_then(|nic| Connection::new(nic, cx.memory(), needs)))?;

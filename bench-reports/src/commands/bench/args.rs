@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
+use gdrkit::channel::MAX_NICS;
 use gdrkit::job::{self, Rendezvous};
 use gdrkit::nic::NicSettings;
 use gdrkit_sim::{Cluster, Defect};
@@ -77,13 +78,23 @@ struct WorkArgs {
     /// The channel's lane; without this, a benchmark that was to use GPUDirect RDMA and cannot fails
     #[arg(long, value_name = "NAME")]
     lane: Option<String>,
+    /// The most NICs that one channel uses [default: the GPU's own; one for host memory]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_NICS as i64))]
+    rails: Option<u8>,
+    /// Make channel-bw write shuffled pages of each size, one-sided, as a KV-cache transfer does
+    #[arg(long)]
+    pages: bool,
+    /// Follow channel-lat with the latency of TensorPipe's protocol
+    #[arg(long)]
+    baseline: bool,
     /// The allocation trace for `workspace` to replay
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
     /// Queue pairs for each connection
     #[arg(long, value_name = "Q", value_parser = value_parser!(u32).range(1..=1024))]
     qps: Option<u32>,
-    /// Requests in flight on each queue pair of write-, send- and read-bw [default: 128]
+    /// Requests in flight on each queue pair of write-, send- and read-bw, or on the channel
+    /// [default: 128]
     #[arg(long, value_parser = value_parser!(u32).range(1..=8192))]
     depth: Option<u32>,
     /// The longest message that is posted inline, from host memory [default: 0, and 220 for latency]
@@ -244,6 +255,9 @@ impl Args {
             algorithm: work.algorithm.clone(),
             memory: work.memory,
             lane: work.lane.clone(),
+            rails: work.rails.map(usize::from),
+            pages: work.pages,
+            baseline: work.baseline,
             trace: work
                 .trace
                 .as_deref()
