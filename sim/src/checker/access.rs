@@ -53,6 +53,16 @@ pub(crate) enum Role {
     RemoteRead,
 }
 
+impl Role {
+    /// Whether a peer asked for it, unnoticed by the memory's owner.
+    pub fn is_a_peers(self) -> bool {
+        matches!(
+            self,
+            Self::RemoteWrite | Self::RelaxedWrite | Self::RemoteRead
+        )
+    }
+}
+
 /// How memory is touched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mode {

@@ -197,7 +197,7 @@ impl World {
         // A peer's request is the one to wait for, however late it was posted.
         let (first, second) = match kind {
             FindingKind::UnflushedGdrWrite | FindingKind::RemoteVisibility => (past, now),
-            _ if past.is_by_nic() && !now.is_by_nic() => (past, now),
+            _ if past.role.is_a_peers() && !now.is_by_nic() => (past, now),
             _ => (first, second),
         };
         let memory = match piece.mapping.store.kind {
@@ -287,12 +287,7 @@ impl World {
                     "an event recorded on {one} after the first access, which {other} waits for"
                 )
             }
-            (_, Actor::Nic { .. }, _)
-                if matches!(
-                    second_role,
-                    Role::RemoteWrite | Role::RelaxedWrite | Role::RemoteRead
-                ) =>
-            {
+            (_, Actor::Nic { .. }, _) if second_role.is_a_peers() => {
                 format!("a message that tells the peer, before it posts, that {one} has finished")
             }
             (Actor::Stream { .. }, ..) => {

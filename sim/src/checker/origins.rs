@@ -37,6 +37,10 @@ pub(super) fn is_block(tag: Tag) -> bool {
     tag.0 & 1 == 1
 }
 
+fn overlap(a: Span, b: Span) -> bool {
+    a.address() < b.end() && b.address() < a.end()
+}
+
 impl Origin {
     fn name(&self) -> String {
         match &self.owner {
@@ -128,16 +132,29 @@ impl Origins {
             .iter()
             .rfind(|ended| ended.origin.span.ptr.tag == tag)
         {
-            Some(ended) => ended.tell(finding),
+            Some(ended) => self.tell_successor(ended.tell(finding), &ended.origin),
+            None => finding,
+        }
+    }
+
+    /// Adds who has an ended block's bytes now.
+    fn tell_successor(&self, finding: Finding, old: &Origin) -> Finding {
+        let is_use = finding.kind == FindingKind::UseAfterScope;
+        let heirs = self
+            .live
+            .values()
+            .filter(|new| is_use && new.owner.is_some() && overlap(new.span, old.span));
+        match heirs.max_by_key(|new| new.span.ptr.tag.0) {
+            Some(new) => finding.with(format!("its bytes now belong to {}", new.name()), new.began),
             None => finding,
         }
     }
 
     /// The tag of what last ended at an address.
     pub fn last_ended_at(&self, process: u32, span: Span) -> Option<Tag> {
-        let overlaps = |old: Span| old.address() < span.end() && span.address() < old.end();
         let mut ended = self.ended.iter();
-        let last = ended.rfind(|ended| ended.process == process && overlaps(ended.origin.span))?;
+        let last =
+            ended.rfind(|ended| ended.process == process && overlap(ended.origin.span, span))?;
         Some(last.origin.span.ptr.tag)
     }
 }
