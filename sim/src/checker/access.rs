@@ -175,12 +175,14 @@ impl Access {
         !self.tolerates(other) && !other.tolerates(self) && !self.is_of_one_step_with(other)
     }
 
-    /// Whether both belong to one piece of stream work, such as a kernel that works in place.
+    /// Whether both belong to one piece of work: a kernel that works in place, or a write that
+    /// lands in parts.
     fn is_of_one_step_with(&self, other: &Self) -> bool {
         match (&self.epoch, &other.epoch, self.actor) {
             (Epoch::Lane(ours, at), Epoch::Lane(theirs, their_at), Actor::Stream { .. }) => {
                 Rc::ptr_eq(ours, theirs) && at == their_at
             }
+            (.., Actor::Nic { .. }) => (self.role, self.issued) == (other.role, other.issued),
             _ => false,
         }
     }

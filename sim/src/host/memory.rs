@@ -160,6 +160,7 @@ impl World {
     pub(super) fn close_view(&mut self, process: u32, id: usize) {
         let OpenView { span, site, bytes } = self.hosts.views.remove(id);
         (self.call, self.site) = ("a view", site);
+        self.stats.calls += 1;
         match bytes {
             ViewBytes::Shared(_) => drop(self.cpu_access(process, span, Mode::Read)),
             ViewBytes::Own(chunk) => {

@@ -129,7 +129,7 @@ pub enum DmaRole {
     RemoteWrite,
     /// It executes a peer's read.
     RemoteRead,
-    /// It repeats a peer's read, or lands part of a write ahead of the rest (V24).
+    /// It repeats a peer's read.
     Unchecked,
 }
 

@@ -425,7 +425,7 @@ impl<E: Environment> Context<E> {
                     qp.target(device, remote, request.len, Access::REMOTE_WRITE)
             {
                 segments[0].span = segments[0].span.slice(offset, len);
-                let dma = request.dma(DmaRole::Unchecked, qp.number, &mut qp.watch);
+                let dma = request.dma(DmaRole::RemoteWrite, qp.number, &mut qp.watch);
                 env.scatter(dma, &segments, part);
             }
         });

@@ -348,7 +348,7 @@ impl Environment for World {
     }
 
     fn scatter(&mut self, mut dma: Dma<'_, Self>, to: &[Segment<'_, Self>], payload: &Payload) {
-        self.network.has_progressed |= dma.role != DmaRole::Unchecked;
+        self.network.has_progressed = true;
         let party = self.party(&mut dma, to.first().is_some_and(|segment| segment.relaxed));
         let mut reader = payload.data.reader();
         for segment in to {

@@ -13,6 +13,9 @@ use crate::finding::Site;
 use crate::nic::{Answer, Context, Packet, Sent, Timer};
 use crate::world::{Event, Track, World};
 
+/// More than a word, or it would count as a flag.
+const MIN_PART_BYTES: u64 = 16;
+
 /// A queue pair's place in the network.
 pub(super) struct Wire {
     pub device: usize,
@@ -264,7 +267,10 @@ impl World {
             ..
         } = self.network.packets[id];
         let (is_reply, splits) = match packet {
-            Packet::Request(request) => (false, is_write(request.operation) && request.len > 8),
+            Packet::Request(request) => (
+                false,
+                is_write(request.operation) && request.len >= 2 * MIN_PART_BYTES,
+            ),
             Packet::Reply(_) => (true, false),
         };
         let mut at = left_at + self.fabric.latency(route) + held_for + self.delay() / 4;
@@ -333,11 +339,9 @@ impl World {
         let (request, Some(whole)) = (request.clone(), request.data.as_ref()) else {
             return;
         };
-        let offset = self
-            .random
-            .u64(1..request.len)
-            .next_multiple_of(8)
-            .min(request.len - 1);
+        let offset = self.random.u64(1..=request.len - MIN_PART_BYTES);
+        // A write that is repeated for ever may land a part each time.
+        let has_progressed = self.network.has_progressed;
         let part = Payload {
             data: whole.data.slice(offset, request.len - offset),
             place: whole.place,
@@ -345,6 +349,7 @@ impl World {
         self.drive_qp(qp, |model, world| {
             model.on_part(world, qp, &request, (offset, request.len - offset), &part)
         });
+        self.network.has_progressed = has_progressed;
     }
 
     pub(crate) fn on_arrival(&mut self, id: usize) {
