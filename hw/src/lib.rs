@@ -21,6 +21,7 @@ pub mod verbs;
 
 mod errors;
 mod library;
+mod slices;
 
 use std::path::PathBuf;
 
@@ -30,6 +31,7 @@ use gdrkit::Backend;
 use errors::Errors;
 pub use gpu::Cuda;
 pub use host::Linux;
+pub use slices::SharedStream;
 pub use verbs::Ibverbs;
 
 /// This machine's GPUs, NICs and operating system.
