@@ -4,6 +4,7 @@
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
 pub mod bench;
+pub mod calibration;
 pub mod commands;
 pub mod compare;
 pub mod html;

@@ -1,6 +1,7 @@
 //! The command line: one file for each subcommand, each with its `Args` and its `run`.
 
 pub mod bench;
+pub mod calibrate;
 pub mod compare;
 pub mod conform;
 mod defect;
@@ -35,6 +36,7 @@ enum Command {
     Topo(topo::Args),
     Report(report::Args),
     Compare(compare::Args),
+    Calibrate(calibrate::Args),
 }
 
 impl Command {
@@ -46,6 +48,7 @@ impl Command {
             Self::Topo(args) => topo::run(args),
             Self::Report(args) => report::run(args),
             Self::Compare(args) => compare::run(args),
+            Self::Calibrate(args) => calibrate::run(args),
         }
     }
 }

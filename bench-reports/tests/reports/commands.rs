@@ -24,6 +24,7 @@ fn folder() -> Folder {
     .unwrap();
     for (name, text) in [
         ("perftest.txt", WRITE_BW.to_owned()),
+        ("half-rate.txt", crate::calibrate::write_bw(170.0, 196.8)),
         ("nccl.txt", ALL_REDUCE.to_owned()),
         ("failed.json", FORMAT_1.to_owned()),
         ("empty.txt", String::new()),
@@ -56,6 +57,20 @@ impl Folder {
 #[case("report perftest.txt nccl.txt fast.json", 0, "OK (partly simulated)")]
 #[case("report utf16.txt", 0, "392.00")]
 #[case("report failed.json", 1, "FAILED")]
+#[case("report half-rate.txt --expect a100-hdr", 0, "OK")]
+#[case("report half-rate.txt --expect h100-ndr", 1, "FAILED")]
+#[case("report half-rate.txt --expect h100-ndr --min-share 40", 0, "OK")]
+#[case("report half-rate.txt --expect h200", 2, "h200")]
+#[case(
+    "calibrate empty.txt --sim h100-ndr -o out.toml",
+    2,
+    "the file is empty"
+)]
+#[case(
+    "calibrate nccl.txt --sim h100-ndr -o absent/out.toml",
+    2,
+    "there is no folder"
+)]
 #[case("report absent.txt", 2, "cannot read absent.txt")]
 #[case("report empty.txt", 2, "empty.txt: the file is empty")]
 #[case("report nccl.txt --html absent/report.html", 2, "there is no folder")]
@@ -129,4 +144,17 @@ fn a_file_is_replaced_through_its_link_and_only_on_success(folder: Folder) {
     );
     assert!(folder.read("empty.txt").ends_with("</html>"));
     assert_eq!(files(), before);
+}
+
+#[rstest]
+fn a_calibrated_description_predicts_the_log_that_it_came_from(folder: Folder) {
+    let output = folder.run("calibrate half-rate.txt --sim h100-ndr -o ours.toml");
+    assert!(output.status.success(), "{output:?}");
+    assert!(
+        folder
+            .read("ours.toml")
+            .contains("# was 400; fitted to half-rate.txt")
+    );
+    let output = folder.run("report half-rate.txt --expect ours.toml --min-share 97");
+    assert!(output.status.success(), "{output:?}");
 }

@@ -1,5 +1,6 @@
 //! Run files, the readers of other programs' output, tables, pages and comparisons.
 
+mod calibrate;
 mod commands;
 mod compare;
 mod import;

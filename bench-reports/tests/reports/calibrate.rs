@@ -1,0 +1,72 @@
+//! Calibration: figures that were changed in a simulated cluster are found again from its logs.
+
+use std::fmt::Write;
+
+use gdrkit_bench::calibration::{Curve, Error, fit};
+use gdrkit_bench::import;
+use gdrkit_sim::Cluster;
+use rstest::rstest;
+
+/// What `ib_write_bw` would print where a post takes `post_ns` and the link carries `gbit_per_s`.
+pub fn write_bw(post_ns: f64, gbit_per_s: f64) -> String {
+    let mut log = "RDMA_Write BW Test
+        #bytes  #iterations  BW peak[Gb/sec]  BW average[Gb/sec]  MsgRate[Mpps]\n"
+        .to_owned();
+    for bytes in [64, 1 << 20, 4 << 20] {
+        let bits = f64::from(bytes) * 8.0;
+        let time_ns = post_ns.max(bits / gbit_per_s);
+        let (rate, mpps) = (bits / time_ns, 1e3 / time_ns);
+        writeln!(log, "{bytes} 5000 {rate:.4} {rate:.4} {mpps:.6}").unwrap();
+    }
+    log
+}
+
+fn curves(log: &str) -> Vec<Curve> {
+    Curve::all_of(import::parse(log, "all_reduce.txt").unwrap())
+}
+
+fn all_reduce_on_8_gpus(busbw: f64) -> Curve {
+    let (bytes, algbw) = (1u64 << 30, busbw / 1.75);
+    let figures = format!("{:.1} {algbw:.2} {busbw:.2} 0", bytes as f64 / algbw / 1e3);
+    let log = format!("{bytes} {} float sum -1 {figures} {figures}\n", bytes / 4);
+    curves(&log).remove(0)
+}
+
+fn error(curve: &Curve, cluster: &Cluster) -> Error {
+    curve.error(&curve.predict(cluster).unwrap())
+}
+
+#[test]
+fn a_slower_port_and_a_slower_cpu_are_told_apart() {
+    let (start, curves) = (Cluster::preset("h100-ndr"), curves(&write_bw(400.0, 196.8)));
+    assert!(error(&curves[0], &start).median > 0.5);
+    let (fitted, changes) = fit(&start, &curves, |_| true).unwrap();
+    let keys: Vec<&str> = changes.iter().map(|change| change.key).collect();
+    assert_eq!(keys, ["nic.gbit_per_s", "nic.post_ns"]);
+    assert!((changes[0].after - 200.0).abs() < 2.0, "{changes:?}");
+    assert!(error(&curves[0], &fitted).worst < 0.02, "{changes:?}");
+}
+
+#[test]
+fn a_fit_changes_only_what_it_may() {
+    let (start, curves) = (Cluster::preset("h100-ndr"), curves(&write_bw(400.0, 196.8)));
+    let (fitted, _) = fit(&start, &curves, |key| key == "nic.post_ns").unwrap();
+    assert_ne!(fitted, start);
+    assert_eq!(fitted.with_nic(|nic| nic.post = start.nic().post), start);
+}
+
+#[rstest]
+#[case(440.0, true)]
+#[case(480.0, false)]
+fn an_all_reduce_above_18_nvlinks_is_no_ring(#[case] busbw: f64, #[case] is_usable: bool) {
+    let verdict = all_reduce_on_8_gpus(busbw).check_usable(&Cluster::preset("h100-ndr"));
+    assert_eq!(verdict.is_ok(), is_usable, "{verdict:?}");
+}
+
+#[rstest]
+#[case(&[0.3, 0.1, 0.2], 0.2)]
+#[case(&[0.5, 0.0, 0.25, 0.75], 0.375)]
+fn the_error_over_curves_is_their_median(#[case] medians: &[f64], #[case] expected: f64) {
+    let errors: Vec<Error> = (medians.iter().map(|&median| Error { median, worst: 9.0 })).collect();
+    assert_eq!(Error::over_curves(&errors).median, expected);
+}
