@@ -4,6 +4,9 @@ use std::any::{Any, type_name};
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
+use std::time::Duration;
+
+use gdrkit::{Backend, Host};
 
 use crate::checker::Clock;
 use crate::fabric::Picos;
@@ -225,6 +228,30 @@ impl Rank {
     #[track_caller]
     pub fn barrier(&self) {
         self.all_gather(());
+    }
+
+    /// The virtual time that `iterations` calls of `work` take on the slowest rank, when all ranks
+    /// start together. Every rank must call it. It fits criterion's `iter_custom`.
+    ///
+    /// ```
+    /// use gdrkit::prelude::*;
+    /// use gdrkit_sim::{Cluster, Sim};
+    /// use std::time::Duration;
+    ///
+    /// let times = Sim::new(Cluster::preset("h100-ndr")).timed().run(|rank| {
+    ///     let nap = Duration::from_secs(rank.index() as u64);
+    ///     rank.time(4, || rank.backend().host().sleep(nap))
+    /// });
+    /// assert_eq!(times[0].as_secs(), 4 * 15);
+    /// ```
+    #[track_caller]
+    pub fn time(&self, iterations: u64, mut work: impl FnMut()) -> Duration {
+        let host = self.backend().host();
+        self.barrier();
+        let start = host.now();
+        (0..iterations).for_each(|_| work());
+        let times = self.all_gather(host.now() - start);
+        times.into_iter().max().unwrap_or_default()
     }
 
     fn arrive(&self, value: Box<dyn Any>, clock: &Clock) -> Rc<RefCell<Round>> {
