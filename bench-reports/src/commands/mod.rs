@@ -6,6 +6,7 @@ pub mod compare;
 pub mod conform;
 mod defect;
 pub mod doctor;
+pub mod exec;
 pub mod report;
 pub mod topo;
 
@@ -37,6 +38,7 @@ enum Command {
     Report(report::Args),
     Compare(compare::Args),
     Calibrate(calibrate::Args),
+    Exec(exec::Args),
 }
 
 impl Command {
@@ -49,6 +51,7 @@ impl Command {
             Self::Report(args) => report::run(args),
             Self::Compare(args) => compare::run(args),
             Self::Calibrate(args) => calibrate::run(args),
+            Self::Exec(args) => exec::run(args),
         }
     }
 }
