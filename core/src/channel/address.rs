@@ -30,7 +30,7 @@ pub struct Address {
     pub(super) id: PeerId,
     pub(super) socket: SocketAddr,
     /// A hash of the boot id, which tells whether a loopback address is ours to dial.
-    pub(super) machine: u64,
+    pub(super) machine: Option<u64>,
     pub(super) secret: u128,
 }
 
@@ -45,6 +45,18 @@ impl Address {
     /// Where that endpoint listens.
     pub fn socket(&self) -> SocketAddr {
         self.socket
+    }
+
+    /// The same endpoint behind a forwarded port.
+    #[must_use]
+    pub fn via(&self, socket: SocketAddr) -> Self {
+        // The caller vouches for a loopback address.
+        let machine = None;
+        Self {
+            socket,
+            machine,
+            ..*self
+        }
     }
 
     /// As bytes, for [`from_bytes`](Self::from_bytes) in another process.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Channel;
-use super::engine::{Owner, Status, Submission};
+use super::engine::{Owner, Submission};
 use super::shared::{Locked, Shared};
 use crate::Backend;
 use crate::memory::{Buffer, Intent, Stream};
@@ -30,10 +30,16 @@ impl<'a, B: Backend> Batch<'a, B> {
 
     #[inline]
     #[track_caller]
-    fn status<'c>(&self, channel: &'c Channel<B>) -> &'c Status {
+    fn submission<'c>(
+        &self,
+        channel: &'c Channel<B>,
+        intent: Intent,
+        tag: u64,
+        token: u64,
+    ) -> Submission<'c> {
         let ours = Arc::ptr_eq(&channel.shared, self.shared);
         assert!(ours, "the channel belongs to another endpoint");
-        &channel.status
+        channel.submission(intent, tag, Owner::Token(token))
     }
 
     /// As [`Channel::send_tagged`].
@@ -47,9 +53,8 @@ impl<'a, B: Backend> Batch<'a, B> {
         stream: impl Into<Option<&'s Stream<B>>>,
         token: u64,
     ) {
-        let status = self.status(channel);
-        let submission = Submission::whole(tag, buffer, stream.into(), Intent::Read);
-        self.engine.send(status, submission, Owner::Token(token));
+        let submission = self.submission(channel, Intent::Read, tag, token);
+        self.engine.submit(submission, buffer, stream.into());
     }
 
     /// As [`Channel::recv_tagged`].
@@ -63,9 +68,8 @@ impl<'a, B: Backend> Batch<'a, B> {
         stream: impl Into<Option<&'s Stream<B>>>,
         token: u64,
     ) {
-        let status = self.status(channel);
-        let submission = Submission::whole(tag, buffer, stream.into(), Intent::Write);
-        self.engine.recv(status, submission, Owner::Token(token));
+        let submission = self.submission(channel, Intent::Write, tag, token);
+        self.engine.submit(submission, buffer, stream.into());
     }
 
     /// Sends `len` bytes at `offset` from the start of `buffer`, waiting for no stream. They may lie
@@ -84,9 +88,8 @@ impl<'a, B: Backend> Batch<'a, B> {
         len: u64,
         token: u64,
     ) {
-        let status = self.status(channel);
-        let submission = Submission::part(tag, buffer, offset, len);
-        self.engine.send(status, submission, Owner::Token(token));
+        let submission = self.submission(channel, Intent::Read, tag, token);
+        self.engine.submit_part(submission, buffer, offset, len);
     }
 
     /// Receives into the bytes that [`send_part`](Self::send_part) would send.
@@ -104,8 +107,7 @@ impl<'a, B: Backend> Batch<'a, B> {
         len: u64,
         token: u64,
     ) {
-        let status = self.status(channel);
-        let submission = Submission::part(tag, buffer, offset, len);
-        self.engine.recv(status, submission, Owner::Token(token));
+        let submission = self.submission(channel, Intent::Write, tag, token);
+        self.engine.submit_part(submission, buffer, offset, len);
     }
 }

@@ -62,7 +62,7 @@ impl<B: Backend> Endpoint<B> {
         let engine = Engine::new(backend, config)?;
         Ok(Self {
             address: engine.address().clone(),
-            nics: engine.nics().to_vec(),
+            nics: engine.nics(),
             shared: Shared::new(backend, engine),
         })
     }
@@ -90,15 +90,17 @@ impl<B: Backend> Endpoint<B> {
         Channel::new(&self.shared, status)
     }
 
-    /// Registers a buffer's memory with every NIC now, so that its first transfer does not, and
-    /// without holding up other threads' transfers. Foreign memory is left to its first use.
+    /// Registers a buffer's memory with every NIC now, so that its first transfer does not. Other
+    /// threads' transfers go on meanwhile, unless the memory is foreign, and so goes into the cache.
     ///
     /// # Errors
     /// If a NIC cannot register it, so that its transfers would be staged.
     #[track_caller]
     pub fn register(&self, buffer: &Buffer<B>) -> Result<()> {
         for nic in &self.nics {
-            buffer.pieces(nic, ACCESS)?;
+            if buffer.pieces(nic, ACCESS)?.is_none() {
+                return self.shared.lock().cache_ahead(buffer);
+            }
         }
         Ok(())
     }
@@ -129,7 +131,7 @@ impl<B: Backend> Endpoint<B> {
         let mut engine = self.shared.lock();
         engine.progress();
         while let Some(happening) = engine.take_happening() {
-            events.push(self.event(happening));
+            events.push(self.event(&mut engine, happening));
         }
     }
 
@@ -146,8 +148,9 @@ impl<B: Backend> Endpoint<B> {
     /// The next event, or `None` at the deadline.
     #[track_caller]
     pub fn wait_event(&self, deadline: Time) -> Option<Event<B>> {
-        let happening = self.shared.wait_for(|_| deadline, Engine::take_happening)?;
-        Some(self.event(happening))
+        let mut engine = self.shared.wait_for(|_| deadline, Engine::has_happenings);
+        let happening = engine.take_happening()?;
+        Some(self.event(&mut engine, happening))
     }
 
     /// The next event. Awaiting it starts the progress thread.
@@ -158,24 +161,36 @@ impl<B: Backend> Endpoint<B> {
         self.start_progress_thread()?;
         let next = poll_fn(|context| {
             let mut engine = self.shared.lock();
-            let happening = engine.take_happening();
-            if happening.is_none() {
+            let Some(happening) = engine.take_happening() else {
                 engine.wake_at_happening(context.waker());
-            }
-            happening.map_or(Poll::Pending, Poll::Ready)
+                return Poll::Pending;
+            };
+            Poll::Ready(self.event(&mut engine, happening))
         });
-        Ok(self.event(next.await))
+        Ok(next.await)
     }
 
-    #[inline]
-    fn event(&self, happening: Happening<B>) -> Event<B> {
+    #[inline(always)]
+    fn event(&self, engine: &mut Engine<B>, happening: Happening) -> Event<B> {
         match happening {
+            Happening::Done(id, token) => {
+                let (result, buffer) = engine.take_finished(id);
+                Event::Done {
+                    token,
+                    result,
+                    buffer,
+                }
+            }
             Happening::Joined(status) => Event::Joined(Channel::new(&self.shared, status)),
-            Happening::Message(status, bytes) => Event::Message {
+            Happening::Message(status, bytes) => {
+                engine.credit(&status, &bytes);
+                let (peer, bytes) = (status.peer, bytes.into());
+                Event::Message { peer, bytes }
+            }
+            Happening::Gone(status) => Event::Gone {
                 peer: status.peer,
-                bytes,
+                error: status.failure().expect("the channel is over").clone(),
             },
-            Happening::Other(event) => event,
         }
     }
 
@@ -211,8 +226,8 @@ impl<B: Backend> Drop for Endpoint<B> {
         // A thread that unwinds should not wait for peers, and on the simulator cannot.
         if !std::thread::panicking() {
             let patience = self.shared.lock().close_all();
-            let closed = |engine: &mut Engine<B>| engine.has_no_peers().then_some(());
-            self.shared.wait_for(|now| now + patience, closed);
+            self.shared
+                .wait_for(|now| now + patience, Engine::has_no_peers);
         }
         let remains = self.shared.lock().shut_down();
         drop(remains);

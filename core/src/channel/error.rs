@@ -42,7 +42,7 @@ pub enum Error {
     /// The peer has not taken earlier messages from its endpoint.
     #[error("the peer has too many unread messages; try again once it has taken some")]
     Busy,
-    /// The bytes have arrived, but the GPU may not see them.
+    /// Bytes may have arrived that the GPU does not see yet, so it should not use the buffer.
     #[error("the received bytes could not be flushed to the GPU: {0}")]
     Flush(Arc<str>),
 

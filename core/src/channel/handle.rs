@@ -28,6 +28,16 @@ impl<B: Backend> Channel<B> {
         Self { shared, status }
     }
 
+    #[inline]
+    pub(super) fn submission(&self, intent: Intent, tag: u64, owner: Owner) -> Submission<'_> {
+        Submission {
+            channel: &self.status,
+            intent,
+            tag,
+            owner,
+        }
+    }
+
     /// The endpoint at the other end.
     pub fn peer(&self) -> PeerId {
         self.status.peer
@@ -66,9 +76,9 @@ impl<B: Backend> Channel<B> {
         buffer: Buffer<B>,
         stream: impl Into<Option<&'s Stream<B>>>,
     ) -> Transfer<B> {
-        let submission = Submission::whole(tag, buffer, stream.into(), Intent::Read);
+        let submission = self.submission(Intent::Read, tag, Owner::Handle);
         let mut engine = self.shared.lock();
-        let id = engine.send(&self.status, submission, Owner::Handle(None));
+        let id = engine.submit(submission, buffer, stream.into());
         engine.look_for_post(id);
         Transfer::new(&self.shared, id)
     }
@@ -82,8 +92,8 @@ impl<B: Backend> Channel<B> {
         buffer: Buffer<B>,
         stream: impl Into<Option<&'s Stream<B>>>,
     ) -> Transfer<B> {
-        let submission = Submission::whole(tag, buffer, stream.into(), Intent::Write);
-        let id = (self.shared.lock()).recv(&self.status, submission, Owner::Handle(None));
+        let submission = self.submission(Intent::Write, tag, Owner::Handle);
+        let id = self.shared.lock().submit(submission, buffer, stream.into());
         Transfer::new(&self.shared, id)
     }
 

@@ -105,7 +105,6 @@ impl<B: Backend> Endpoint<B> {
     ///
     /// # Errors
     /// If the buffer is shared or its scope has closed, or staging is needed and forbidden.
-    #[track_caller]
     pub fn expose(&self, mut buffer: Buffer<B>, rights: Rights) -> Result<Region<B>> {
         buffer.check_writable()?;
         buffer.wait(Intent::Write)?;

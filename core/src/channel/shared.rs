@@ -39,29 +39,29 @@ impl<B: Backend> Shared<B> {
         }
     }
 
-    /// Drives the engine until `take` gives a value, or the deadline has passed. The deadline is
-    /// worked out from the time of the first idling, since most waits end before that.
+    /// Drives the engine until `done` holds or the deadline has passed, and returns it locked. The
+    /// deadline is worked out from the time of the first idling, since most waits end before that.
     #[inline]
     #[track_caller]
-    pub fn wait_for<T>(
+    pub fn wait_for(
         &self,
         deadline: impl Fn(Time) -> Time,
-        mut take: impl FnMut(&mut Engine<B>) -> Option<T>,
-    ) -> Option<T> {
+        done: impl Fn(&Engine<B>) -> bool,
+    ) -> Locked<'_, B> {
         let mut fixed_deadline = None;
         loop {
             let mut engine = self.lock();
-            if let Some(value) = take(&mut engine) {
-                return Some(value);
+            if done(&engine) {
+                return engine;
             }
             let now = engine.progress();
-            if let Some(value) = take(&mut engine) {
-                return Some(value);
+            if done(&engine) {
+                return engine;
             }
             if let Some(now) = now {
                 let deadline = *fixed_deadline.get_or_insert_with(|| deadline(now));
                 if now >= deadline {
-                    return None;
+                    return engine;
                 }
                 self.idle(engine, deadline);
             }
@@ -83,12 +83,7 @@ impl<B: Backend> Shared<B> {
         let mut thread = self.progress_thread.lock();
         if thread.is_none() && !self.lock().is_shut_down() {
             let shared = Arc::clone(self);
-            let drive = move || {
-                shared.wait_for(
-                    |_| Time::NEVER,
-                    |engine| engine.is_shut_down().then_some(()),
-                );
-            };
+            let drive = move || drop(shared.wait_for(|_| Time::NEVER, Engine::is_shut_down));
             *thread = Some(self.backend.host().spawn("gdrkit-channel", drive)?);
         }
         Ok(())
@@ -131,6 +126,7 @@ impl<B: Backend> Drop for Locked<'_, B> {
 }
 
 impl<B: Backend> Locked<'_, B> {
+    #[inline(never)]
     fn unlock_and_wake(&mut self, wake_idlers: bool) {
         let wakers = std::mem::take(&mut self.wakers);
         let orphans = std::mem::take(&mut self.orphans);

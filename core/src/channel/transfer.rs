@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::engine::{Engine, OpId};
-use super::shared::Shared;
+use super::shared::{Locked, Shared};
 use super::{Error, Result};
 use crate::memory::Buffer;
 use crate::{Backend, Time};
@@ -50,8 +50,8 @@ impl<B: Backend> Operation<B> {
     /// Waits until it [is done](Self::is_done) or the deadline has passed, and cancels nothing.
     #[track_caller]
     pub fn is_done_by(&self, deadline: Time) -> bool {
-        let done = |engine: &mut Engine<B>| engine.has_verdict(self.id()).then_some(());
-        self.shared.wait_for(|_| deadline, done).is_some()
+        let done = |engine: &Engine<B>| engine.has_verdict(self.id());
+        done(&self.shared.wait_for(|_| deadline, done))
     }
 
     /// Makes it fail with [`Error::TimedOut`] at this time, in place of the endpoint's `timeout`
@@ -87,39 +87,35 @@ impl<B: Backend> Operation<B> {
         self.wait_verdict(Some(deadline)).0
     }
 
-    #[inline]
-    fn take_verdict(id: &mut Option<OpId>, engine: &mut Engine<B>) -> Option<Verdict<B>> {
-        let pending = (*id)?;
-        if let Some(finished) = engine.take_finished(pending) {
-            *id = None;
-            return Some(finished);
+    /// Of an operation that [has one](Engine::has_verdict).
+    #[inline(always)]
+    fn take_verdict(id: &mut Option<OpId>, engine: &mut Engine<B>) -> Verdict<B> {
+        match id.take_if(|id| engine.has_finished(*id)) {
+            Some(finished) => engine.take_finished(finished),
+            None => (Err(Error::TimedOut), None),
         }
-        (engine.has_verdict(pending)).then(|| (Err(Error::TimedOut), None))
     }
 
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     fn wait_verdict(&mut self, deadline: Option<Time>) -> Verdict<B> {
-        let (id, shared) = (self.id(), &self.shared);
-        let take = |engine: &mut Engine<B>| Self::take_verdict(&mut self.id, engine);
-        let limit = |now| deadline.unwrap_or(now + shared.timeout);
-        if let Some(verdict) = shared.wait_for(limit, take) {
-            return verdict;
+        let id = self.id();
+        let mut engine = self.shared.lock();
+        if !engine.has_verdict(id) {
+            engine.progress();
         }
-        let mut engine = shared.lock();
-        if deadline.is_some() || !engine.has_deadline(id) {
-            engine.expire(id);
+        if !engine.has_verdict(id) {
+            drop(engine);
+            engine = self.shared.wait_for_verdict(id, deadline);
         }
-        drop(engine);
-        let take = |engine: &mut Engine<B>| Self::take_verdict(&mut self.id, engine);
-        (shared.wait_for(|_| Time::NEVER, take)).expect("the wait has no deadline")
+        Self::take_verdict(&mut self.id, &mut engine)
     }
 
     fn poll_verdict(&mut self, context: &Context<'_>) -> Poll<Verdict<B>> {
         let id = self.id();
         let mut engine = self.shared.lock();
-        if let Some(verdict) = Self::take_verdict(&mut self.id, &mut engine) {
-            return Poll::Ready(verdict);
+        if engine.has_verdict(id) {
+            return Poll::Ready(Self::take_verdict(&mut self.id, &mut engine));
         }
         let first_poll = engine.wake_at_verdict(id, context.waker());
         drop(engine);
@@ -133,6 +129,23 @@ impl<B: Backend> Operation<B> {
     fn hand_over(&mut self) -> Self {
         let (shared, id) = (Arc::clone(&self.shared), self.id.take());
         Self { shared, id }
+    }
+}
+
+impl<B: Backend> Shared<B> {
+    #[inline(never)]
+    #[track_caller]
+    fn wait_for_verdict(&self, id: OpId, deadline: Option<Time>) -> Locked<'_, B> {
+        let done = |engine: &Engine<B>| engine.has_verdict(id);
+        let mut engine = self.wait_for(|now| deadline.unwrap_or(now + self.timeout), done);
+        if deadline.is_some() || !engine.has_deadline(id) {
+            engine.expire(id);
+        }
+        if done(&engine) {
+            return engine;
+        }
+        drop(engine);
+        self.wait_for(|_| Time::NEVER, done)
     }
 }
 
@@ -215,7 +228,7 @@ impl<B: Backend> Transfer<B> {
         self.conclude(verdict)
     }
 
-    #[inline]
+    #[inline(always)]
     fn conclude(&mut self, verdict: Verdict<B>) -> Result<Buffer<B>, Failed<B>> {
         match verdict {
             (Ok(()), buffer) => Ok(buffer.expect("a transfer owns a buffer")),
@@ -257,10 +270,11 @@ impl<B: Backend> Failed<B> {
     pub fn into_buffer(self) -> Buffer<B> {
         self.buffer.unwrap_or_else(|mut pending| {
             let id = pending.id();
-            let take = |engine: &mut Engine<B>| engine.take_finished(id)?.1;
-            let buffer = pending.shared.wait_for(|_| Time::NEVER, take);
+            let finished = |engine: &Engine<B>| engine.has_finished(id);
+            let (_, buffer) =
+                (pending.shared.wait_for(|_| Time::NEVER, finished)).take_finished(id);
             pending.id = None;
-            buffer.expect("the wait has no deadline")
+            buffer.expect("a transfer owns a buffer")
         })
     }
 }

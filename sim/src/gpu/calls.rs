@@ -310,6 +310,10 @@ impl Gpu for SimGpu {
             ("buffer_id", "cuPointerGetAttribute"),
             |gpu| gpu.query_pointer,
             |world, process| {
+                let space = &world.processes[process as usize].space;
+                if let Some(mapping) = space.mapping_at(ptr.address) {
+                    mapping.watched.set(true);
+                }
                 Some(world.pointer_info(process, ptr).buffer_id)
                     .filter(|&id| id != 0)
                     .ok_or(CudaCode::INVALID_VALUE)

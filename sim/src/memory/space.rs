@@ -98,6 +98,8 @@ pub(crate) struct Mapping {
     /// One bit for each GPU whose kernels may touch it.
     pub gpus: Cell<u64>,
     pub sync_memops: Cell<bool>,
+    /// Whether the program has asked for its buffer id, as a cache does that notices a free (G5).
+    pub watched: Cell<bool>,
     /// The keys of the regions that were made for it, and where.
     pub regions: RefCell<Vec<(u32, Option<Site>)>>,
 }
@@ -298,6 +300,7 @@ impl World {
             ended: Cell::new(None),
             gpus: Cell::new(0),
             sync_memops: Cell::new(false),
+            watched: Cell::new(false),
             regions: RefCell::default(),
         });
         space.mappings.insert(span.end(), Rc::clone(&mapping));
@@ -314,7 +317,9 @@ impl World {
         mapping.ended.set(Some(site));
         self.origins
             .end(mapping.span.ptr.tag, mapping.process, site);
-        if let Some(&(_, registered)) = mapping.regions.borrow().first() {
+        if let Some(&(_, registered)) = mapping.regions.borrow().first()
+            && !mapping.watched.get()
+        {
             let summary = format!(
                 "the {} {:?} is freed while it is registered",
                 mapping.source, mapping.span

@@ -4,7 +4,8 @@ use super::threads::State;
 use super::{Event, MICROSECOND, NEVER, World};
 use crate::checker::Actor;
 use crate::finding::Site;
-use crate::{Finding, FindingKind, Severity};
+use crate::memory::Source;
+use crate::{Fault, Finding, FindingKind, Severity};
 
 /// A report names this many places; the rest are counted.
 const MAX_PLACES: usize = 24;
@@ -134,8 +135,16 @@ impl World {
     fn report_leaks(&mut self) {
         let mut lines = Lines::default();
         for process in self.processes.iter().filter(|process| process.alive) {
+            let rank = process.rank as usize;
+            // Pool memory is freed by a stream, which these faults can stop.
+            let stops_streams = [Fault::GpuSticky { rank }, Fault::FailCall { rank }];
+            let mut injected = self.faults.injected.iter();
+            let excused = injected.any(|(_, fault)| stops_streams.contains(fault));
             for mapping in process.space.mappings() {
-                let (source, bytes, rank) = (mapping.source, mapping.span.len, process.rank);
+                let (source, bytes) = (mapping.source, mapping.span.len);
+                if excused && source == Source::Pool {
+                    continue;
+                }
                 lines.add(
                     format!("a {source} of {bytes} bytes was made on rank {rank}"),
                     mapping.made,

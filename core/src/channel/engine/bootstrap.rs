@@ -12,13 +12,14 @@ use std::time::Duration;
 use siphasher::sip128::{Hasher128, SipHasher};
 use slab::Slab;
 
-use super::peer::Ways;
+use super::peer::{Peer, Ways};
 use super::socket::{Connection, Watched};
 use super::{Engine, Happening, PeerIndex, Status, Timer};
 use crate::backend::{DeviceError, Errno};
 use crate::channel::error::text;
 use crate::channel::wire::{self, About, Frame, Hello, MAX_GREETING_BYTES, VERSION};
 use crate::channel::{Address, Config, Error, Lane, Listen, MAX_NICS, PeerId, Refusal, Result};
+use crate::digest::digest;
 use crate::{Backend, Host, Time};
 
 /// How long a stranger has for its greeting. A peer that was too busy dials again.
@@ -77,7 +78,7 @@ impl<B: Backend> Door<B> {
             address: Address {
                 id: PeerId(host.random()),
                 socket: host.listener_address(&listener),
-                machine: hash(0, &[about.identity.boot_id.as_bytes()]) as u64,
+                machine: Some(digest(&about.identity.boot_id)),
                 secret: u128::from(host.random()) << 64 | u128::from(host.random()),
             },
             token: (config.token.clone().or_else(from_environment)).unwrap_or_default(),
@@ -145,7 +146,9 @@ impl<B: Backend> Engine<B> {
         let own = &self.door().address;
         if address.id == own.id {
             self.fail_to_reach(peer, "it is this endpoint itself");
-        } else if address.socket.ip().is_loopback() && address.machine != own.machine {
+        } else if address.socket.ip().is_loopback()
+            && ![None, own.machine].contains(&address.machine)
+        {
             let cause = "it listens on the loopback of another machine; give it an interface";
             self.fail_to_reach(peer, cause);
         } else {
@@ -289,7 +292,13 @@ impl<B: Backend> Engine<B> {
             Ok(Some(VERSION)) => Frame::decode(&mut bytes, MAX_GREETING_BYTES),
             Ok(None) => return,
             // Our preamble tells it our version.
-            Ok(Some(_)) => return self.turn_away(index, Some(&Frame::Crossed)),
+            Ok(Some(theirs)) => {
+                let refusal = Refusal::Version {
+                    ours: theirs,
+                    theirs: VERSION,
+                };
+                return self.turn_away(index, Some(&Frame::Refused(refusal)));
+            }
             Err(what) => Err(what),
         };
         match greeting {
@@ -309,7 +318,7 @@ impl<B: Backend> Engine<B> {
     /// Drops a stranger, with a last word if its socket takes that at once.
     fn turn_away(&mut self, index: usize, answer: Option<&Frame>) {
         let mut connection = self.take_stranger(index);
-        self.counters.turned_away += 1;
+        self.counters.turned_away += u64::from(answer != Some(&Frame::Crossed));
         if let Some(answer) = answer {
             answer.encode(&mut connection.outbox);
             drop((self.backend.host()).send(&connection.socket, &connection.outbox));
@@ -347,7 +356,7 @@ impl<B: Backend> Engine<B> {
         let watched = (self.backend.host()).watch_socket(poller, &connection.socket, key);
         self.peers[peer].connection = Some(connection);
         if known.is_none() {
-            self.report(Happening::Joined(Arc::clone(&self.peers[peer].status)));
+            self.report_peer(Happening::Joined(Arc::clone(&self.peers[peer].status)));
         }
         self.open(peer, &hello.about);
         if let Err(error) = watched {
@@ -370,6 +379,8 @@ impl<B: Backend> Engine<B> {
             Err(error) => return self.fail(peer, error),
         }
         self.lay_rails(peer, &theirs.ports);
+        let Peer { ways, rails, .. } = &mut self.peers[peer];
+        ways.direct = !rails.is_empty() && ways.lane != Some(Lane::StagedRdma);
         let (ways, rails) = (&self.peers[peer].ways, self.peers[peer].rails.len());
         tracing::debug!(peer = %self.peers[peer].status.peer, rails, "a channel has opened");
         if rails == 0 && matches!(ways.lane, Some(Lane::Gdr | Lane::Rdma | Lane::StagedRdma)) {

@@ -9,14 +9,16 @@
 //! What completes before the end of `Draining` still succeeds, so a side may close as soon as its
 //! own operations have finished.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::op::State;
 use super::peer::Peer;
 use super::{Engine, Happening, PeerIndex, Status, Timer};
+use crate::channel::Error;
 use crate::channel::error::text;
 use crate::channel::wire::Frame;
-use crate::channel::{Error, Event};
+use crate::memory::Intent;
 use crate::{Backend, Time};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -155,9 +157,7 @@ impl<B: Backend> Engine<B> {
                 let peer = &self.peers[index];
                 let flushed = (peer.connection.as_ref()).is_none_or(|socket| socket.is_flushed());
                 if peer.ops == 0 && (flushed || overdue || self.closing(index).departed) {
-                    let peer = &self.peers[index];
-                    let (peer, error) = (peer.status.peer, peer.failure());
-                    self.report(Happening::Other(Event::Gone { peer, error }));
+                    self.report_peer(Happening::Gone(Arc::clone(&self.peers[index].status)));
                     self.remove_peer(index);
                 }
             }
@@ -185,8 +185,7 @@ impl<B: Backend> Engine<B> {
             return;
         }
         let error = self.peers[peer].failure();
-        let chosen =
-            |op: &super::op::Op<B>| op.peer == Some(peer) && !op.has_ended() && which(op.state);
+        let chosen = |op: &super::op::Op<B>| op.peer == peer && !op.has_ended() && which(op.state);
         for id in self.ops.select(chosen) {
             let op = &self.ops[id];
             if matches!(
@@ -194,6 +193,10 @@ impl<B: Backend> Engine<B> {
                 State::AwaitingStream | State::AwaitingPull | State::Pushing
             ) {
                 self.forget_post(id);
+            } else if op.intent == Intent::Write && op.is_open_to_nics() {
+                // Bytes may have landed without a word, and must not land on the caller's later ones.
+                self.ops[id].written_by = u8::MAX;
+                self.make_visible(id);
             }
             self.end(id, Err(error.clone()));
         }
@@ -243,10 +246,9 @@ impl<B: Backend> Engine<B> {
         }
         self.timers.clear();
         self.unflushed.clear();
-        self.site.nics.clear();
         self.stirred = true;
         let retired = self.trim();
         let sharing = std::mem::take(&mut self.sharing);
-        (staging, retired, sharing, self.mailbox.clear())
+        (staging, retired, sharing, self.clear_mailbox())
     }
 }

@@ -2,7 +2,7 @@
 
 use super::{Engine, PeerIndex};
 use crate::Backend;
-use crate::channel::wire::{Frame, MAX_FRAME_BYTES};
+use crate::channel::wire::{Frame, MAX_FRAME_BYTES, Post};
 
 impl<B: Backend> Engine<B> {
     /// The next bytes of the control stream have come over a rail.
@@ -23,21 +23,47 @@ impl<B: Backend> Engine<B> {
     /// Acts on whole frames, and returns what is left.
     #[inline]
     fn on_frames<'a>(&mut self, peer: PeerIndex, mut bytes: &'a [u8]) -> &'a [u8] {
-        loop {
-            match Frame::decode(&mut bytes, MAX_FRAME_BYTES) {
-                Ok(Some(frame)) => self.on_frame(peer, frame),
-                Ok(None) => return bytes,
+        while !bytes.is_empty() {
+            match self.take_frame(peer, &mut bytes) {
+                Ok(true) => {}
+                Ok(false) => break,
                 Err(what) => {
                     self.accuse(peer, what);
                     return &[];
                 }
             }
         }
+        bytes
     }
 
-    /// A frame on an open channel.
+    /// Acts on the first frame of an open channel's `bytes`, and says whether all of it had come.
     #[inline]
-    pub(super) fn on_frame(&mut self, peer: PeerIndex, frame: Frame) {
+    pub(super) fn take_frame(
+        &mut self,
+        peer: PeerIndex,
+        bytes: &mut &[u8],
+    ) -> Result<bool, &'static str> {
+        if !Post::starts(bytes) {
+            return self.take_other_frame(peer, bytes);
+        }
+        let Some(post) = Post::decode(bytes)? else {
+            return Ok(false);
+        };
+        self.on_post(peer, &post);
+        Ok(true)
+    }
+
+    #[inline(never)]
+    fn take_other_frame(
+        &mut self,
+        peer: PeerIndex,
+        bytes: &mut &[u8],
+    ) -> Result<bool, &'static str> {
+        let frame = Frame::decode(bytes, MAX_FRAME_BYTES)?;
+        Ok(frame.map(|frame| self.on_frame(peer, frame)).is_some())
+    }
+
+    fn on_frame(&mut self, peer: PeerIndex, frame: Frame) {
         let closing = self.peers[peer].is_closing();
         match frame {
             // These end things or report them, and count to the last.
@@ -50,9 +76,9 @@ impl<B: Backend> Engine<B> {
             Frame::RailReady { rail } => self.on_rail_ready(peer, rail),
             Frame::RailDown { rail, consumed } => self.on_rail_down(peer, rail, consumed),
             Frame::Goodbye { failure } => self.on_goodbye(peer, failure),
+            Frame::Data { landing, len } => self.on_data(peer, landing, len),
             _ if closing => {}
 
-            Frame::Post(post) => self.on_post(peer, post),
             Frame::Grant { id, grant } => self.on_grant(peer, id, grant),
             Frame::Withdraw { id, outcome } => self.on_withdraw(peer, id, outcome),
             Frame::Decline { id, reason } => self.on_decline(peer, id, reason),
@@ -69,11 +95,9 @@ impl<B: Backend> Engine<B> {
             Frame::Serve(service) => self.on_serve(peer, *service),
             Frame::Credit(cost) => self.peers[peer].message_room += i64::from(cost),
 
-            Frame::Data { .. }
-            | Frame::Hello(_)
-            | Frame::Welcome { .. }
-            | Frame::Crossed
-            | Frame::Refused(_) => self.accuse(peer, "a frame is out of place"),
+            Frame::Hello(_) | Frame::Welcome { .. } | Frame::Crossed | Frame::Refused(_) => {
+                self.accuse(peer, "a frame is out of place")
+            }
         }
     }
 }

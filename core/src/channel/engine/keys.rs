@@ -7,12 +7,12 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
+use super::layout::Layout;
 use super::mappings::{Mapped, Mappings, clip};
+use super::rdma::working_nics;
 use super::{Engine, OpId};
-use crate::backend::Span;
 use crate::backend::verbs::{Access, Keys, LocalKey, RemoteKey};
+use crate::backend::{Ptr, Span};
 use crate::channel::wire::Place;
 use crate::channel::{MAX_NICS, Result};
 use crate::memory::{Buffer, Intent, MemoryError, MemoryKind};
@@ -48,19 +48,41 @@ impl KeySet {
 
 /// Adjacent stretches of memory with their keys, lowest first.
 #[derive(Default)]
-pub(super) struct Pieces(pub SmallVec<[(Span, KeySet); 1]>);
+pub(super) struct Pieces {
+    first: (Span, KeySet),
+    rest: Vec<(Span, KeySet)>,
+}
 
 impl Pieces {
-    pub fn one(span: Span, keys: KeySet) -> Self {
-        Self([(span, keys)].into())
+    pub fn set_one(&mut self, span: Span, keys: KeySet) {
+        self.first = (span, keys);
+        self.rest.clear();
     }
 
-    /// The start of `span` that one piece holds, or `None` if there are no pieces.
+    /// All memory, without keys, as a socket takes it.
+    pub fn set_keyless(&mut self) {
+        self.set_one(Ptr::default().span(u64::MAX), KeySet::default());
+    }
+
     #[inline]
-    pub fn first_of(&self, span: Span) -> Option<(Span, &KeySet)> {
-        let before = (self.0).partition_point(|(piece, _)| piece.end() <= span.address());
-        let (piece, keys) = self.0.get(before)?;
-        Some((clip(span, *piece), keys))
+    pub fn is_one(&self) -> bool {
+        self.rest.is_empty()
+    }
+
+    #[inline]
+    pub fn first_place(&self) -> Place {
+        self.first.1.place(self.first.0)
+    }
+
+    /// The start of `span` that one piece holds.
+    #[inline]
+    pub fn first_of(&self, span: Span) -> (Span, &KeySet) {
+        if self.is_one() {
+            return (span, &self.first.1);
+        }
+        let started = (self.rest).partition_point(|(piece, _)| piece.address() <= span.address());
+        let (piece, keys) = self.rest[..started].last().unwrap_or(&self.first);
+        (clip(span, *piece), keys)
     }
 }
 
@@ -99,27 +121,46 @@ impl<B: Backend> Cache<B> {
 }
 
 impl<B: Backend> Engine<B> {
-    /// The registrations of an operation's memory, which is one span.
-    #[inline]
-    pub(super) fn resolve(&mut self, id: OpId) -> Result<Pieces> {
+    /// [`resolve`](Self::resolve), where one registration of the buffer's owner covers it all.
+    #[inline(always)]
+    pub(super) fn resolve_at_once(&mut self, id: OpId) -> bool {
+        let op = &mut self.ops[id];
+        let (&Layout::Whole(span), Some(buffer)) = (&op.layout, &op.buffer) else {
+            return false;
+        };
+        op.pieces.first.0 = span;
+        op.pieces.rest.clear();
+        let mut nics = working_nics(&self.ports);
+        !self.config.exact_registration
+            && nics.all(|(index, nic)| match &buffer.piece_of(nic, ACCESS, span) {
+                Ok(Some(piece)) => {
+                    op.pieces.first.1.set(index, piece.keys);
+                    piece.span.len == span.len
+                }
+                _ => false,
+            })
+    }
+
+    /// Finds the `pieces` of an operation's memory, which is one span.
+    pub(super) fn resolve(&mut self, id: OpId) -> Result<()> {
         let op = &self.ops[id];
         let (span, memory, intent) = (op.layout.run_at(0, op.len), op.memory, op.intent);
         if !self.config.exact_registration {
-            match self.lasting_pieces(id, span) {
-                Ok(Some(pieces)) => return Ok(pieces),
-                Ok(None) => {}
+            match self.find_lasting_pieces(id, span) {
+                Ok(true) => return Ok(()),
+                Ok(false) => {}
                 Err(error) => tracing::debug!(%error, "registering just one transfer's bytes"),
             }
-            self.ops[id].pins.clear();
+            self.ops[id].extras_mut().pins.clear();
         }
         let remote = match intent {
             Intent::Read => Access::empty(),
             Intent::Write => Access::REMOTE_WRITE,
         };
         let registered = self.register(span, memory, self.exact_access(memory, intent, remote))?;
-        let pieces = Pieces::one(span, registered.keys);
-        self.ops[id].pins.push(registered);
-        Ok(pieces)
+        self.ops[id].pieces.set_one(span, registered.keys);
+        self.ops[id].extras_mut().pins.push(registered);
+        Ok(())
     }
 
     /// The least rights that let this side act with `intent`, and a peer with `remote`.
@@ -139,28 +180,31 @@ impl<B: Backend> Engine<B> {
         access
     }
 
-    /// Registrations that outlive the operation, or `None` if the memory can have none.
-    #[inline]
-    fn lasting_pieces(&mut self, id: OpId, mut rest: Span) -> Result<Option<Pieces>> {
-        let mut pieces = Pieces::default();
+    /// Looks for registrations that outlive the operation, and says whether the memory can have them.
+    fn find_lasting_pieces(&mut self, id: OpId, whole: Span) -> Result<bool> {
+        let hold = self.ops[id].buffer.as_ref().expect("it has memory").hold();
+        let mut rest = whole;
         while !rest.is_empty() {
-            let buffer = self.ops[id].buffer.as_ref().expect("it has memory");
-            let own = match self.try_own_piece(buffer, rest) {
-                Ok(piece) => piece,
-                Err(error) if self.cache.bytes == 0 => return Err(error.into()),
-                Err(_) => self.own_piece(&buffer.hold(), rest)?,
+            let piece = match self.own_piece(&hold, rest)? {
+                None => self
+                    .cached_piece(hold.kind(), rest)?
+                    .map(|(span, registered)| {
+                        let keys = registered.keys;
+                        self.ops[id].extras_mut().pins.push(registered);
+                        (span, keys)
+                    }),
+                own => own,
             };
-            let piece = match own {
-                Some(piece) => piece,
-                None => match self.cached_piece(id, rest)? {
-                    Some(piece) => piece,
-                    None => return Ok(None),
-                },
+            let Some((span, keys)) = piece else {
+                return Ok(false);
             };
-            rest = rest.slice(piece.0.len, rest.len - piece.0.len);
-            pieces.0.push(piece);
+            match &mut self.ops[id].pieces {
+                pieces if rest == whole => pieces.set_one(span, keys),
+                pieces => pieces.rest.push((span, keys)),
+            }
+            rest = rest.slice(span.len, rest.len - span.len);
         }
-        Ok(Some(pieces))
+        Ok(true)
     }
 
     /// The first piece of `span` that the buffer's owner registers, if it is not foreign.
@@ -177,14 +221,13 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    #[inline]
     fn try_own_piece(
         &self,
         buffer: &Buffer<B>,
         mut span: Span,
     ) -> Result<Option<(Span, KeySet)>, MemoryError> {
         let mut keys = KeySet::default();
-        for (index, nic) in self.site.nics.iter().enumerate() {
+        for (index, nic) in working_nics(&self.ports) {
             let Some(piece) = buffer.piece_of(nic, ACCESS, span)? else {
                 return Ok(None);
             };
@@ -195,8 +238,11 @@ impl<B: Backend> Engine<B> {
     }
 
     /// The first piece of foreign memory, or `None` if the cache cannot take it.
-    fn cached_piece(&mut self, id: OpId, span: Span) -> Result<Option<(Span, KeySet)>> {
-        let memory = self.ops[id].memory;
+    fn cached_piece(
+        &mut self,
+        memory: MemoryKind,
+        span: Span,
+    ) -> Result<Option<(Span, Arc<Registered<B>>)>> {
         if memory == MemoryKind::Host {
             return Ok(None);
         }
@@ -213,6 +259,7 @@ impl<B: Backend> Engine<B> {
             if info.range.is_empty() || !self.make_room(info.range.len) {
                 return Ok(None);
             }
+            let buffer_id = self.backend.gpu().buffer_id(span.ptr)?;
             let registered = self.register(info.range, memory, ACCESS)?;
             self.counters.cache_misses += 1;
             self.cache.bytes += info.range.len;
@@ -220,14 +267,24 @@ impl<B: Backend> Engine<B> {
                 registered,
                 last_use,
             };
-            (self.cache.entries).insert(info.range, info.buffer_id, cached)
+            (self.cache.entries).insert(info.range, buffer_id, cached)
         };
-        let registered = &mapped.value.registered;
-        self.ops[id].pins.push(Arc::clone(registered));
-        Ok(Some((clip(span, mapped.range), registered.keys)))
+        let registered = Arc::clone(&mapped.value.registered);
+        Ok(Some((clip(span, mapped.range), registered)))
     }
 
-    /// Registers with every NIC. The caller drops the result before it lets go of the memory, or
+    /// Puts as much of a foreign buffer into the cache as that takes.
+    pub fn cache_ahead(&mut self, buffer: &Buffer<B>) -> Result<()> {
+        let mut rest = buffer.span();
+        while !rest.is_empty()
+            && let Some((span, _)) = self.cached_piece(buffer.kind(), rest)?
+        {
+            rest = rest.slice(span.len, rest.len - span.len);
+        }
+        Ok(())
+    }
+
+    /// Registers with every working NIC. The caller drops the result before it lets go of the memory, or
     /// else checks its buffer id before each use.
     pub(super) fn register(
         &mut self,
@@ -236,12 +293,18 @@ impl<B: Backend> Engine<B> {
         access: Access,
     ) -> Result<Arc<Registered<B>>> {
         let (mut registrations, mut keys) = (Vec::new(), KeySet::default());
-        while let Some(nic) = self.site.nics.get(registrations.len()) {
+        let mut next = 0;
+        loop {
+            let Some((index, nic)) = working_nics(&self.ports).find(|&(index, _)| index >= next)
+            else {
+                break;
+            };
             // SAFETY: an operation or a region keeps the memory now. A key that outlives it in the
             // cache is never used or granted again, since no later memory has its buffer id.
             match unsafe { nic.register(span, memory, access) } {
                 Ok(registration) => {
-                    keys.set(registrations.len(), registration.keys());
+                    keys.set(index, registration.keys());
+                    next = index + 1;
                     registrations.push(registration);
                 }
                 Err(error) if self.relieve(&error) => {}
@@ -254,10 +317,14 @@ impl<B: Backend> Engine<B> {
         }))
     }
 
-    /// Evicts something if the error may be for lack of room, and says whether it did.
+    /// Whether to try again after a registration has failed: because a NIC turns out to have died,
+    /// or because something has been evicted for room.
     fn relieve(&mut self, error: &NicError) -> bool {
         use NicError::{Bar1, Device, Memlock};
-        matches!(error, Bar1 { .. } | Memlock { .. } | Device(_)) && self.evict_one()
+        let working = working_nics(&self.ports).count();
+        self.poll_async_events();
+        working_nics(&self.ports).count() < working
+            || (matches!(error, Bar1 { .. } | Memlock { .. } | Device(_)) && self.evict_one())
     }
 
     fn make_room(&mut self, len: u64) -> bool {

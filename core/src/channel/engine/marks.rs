@@ -67,10 +67,15 @@ impl<B: Backend> Marks<B> {
     fn take_due(&mut self, index: usize) -> Option<(Waiter, Result<()>)> {
         let result = match self.0[index].front()?.0.poll() {
             Ok(false) => return None,
-            Ok(true) => Ok(()),
-            Err(error) => Err(error.into()),
+            result => result.map(drop),
         };
-        Some((self.0[index].pop_front()?.1, result))
+        let (fence, waiter) = self.0[index].pop_front()?;
+        let result = match waiter {
+            // Only the query may have failed. The engine's streams wait for nothing, so this ends.
+            Waiter::Copy(_) => result.or_else(|_| fence.wait()),
+            Waiter::Op(_) => result,
+        };
+        Some((waiter, result.map_err(Error::from)))
     }
 
     /// Waits for the engine's own copies, and returns the operations of those that may still run.
@@ -89,10 +94,19 @@ impl<B: Backend> Marks<B> {
 impl<B: Backend> Engine<B> {
     /// Makes an operation `ready` if the stream work that it follows has finished (G8), or else
     /// arranges to look again.
-    #[inline]
+    #[inline(always)]
     pub(super) fn watch_streams(&mut self, id: OpId) {
         let op = &mut self.ops[id];
-        let (intent, peer) = (op.intent, op.peer());
+        op.ready |= (op.buffer.as_mut()).is_some_and(|buffer| buffer.uses_mut().is_empty());
+        if !op.ready {
+            self.poll_streams(id);
+        }
+    }
+
+    #[inline(never)]
+    fn poll_streams(&mut self, id: OpId) {
+        let op = &mut self.ops[id];
+        let (intent, peer) = (op.intent, op.peer);
         let Some(buffer) = op.buffer.as_mut().filter(|_| !op.ready) else {
             return;
         };
@@ -107,7 +121,7 @@ impl<B: Backend> Engine<B> {
                 else {
                     // Another thread has just seen it finish.
                     drop(busy);
-                    return self.watch_streams(id);
+                    return self.poll_streams(id);
                 };
                 let timeline = Arc::clone(timeline);
                 self.marks.add(Fence { timeline, ticket }, Waiter::Op(id));
@@ -120,16 +134,23 @@ impl<B: Backend> Engine<B> {
     #[inline]
     pub(super) fn poll_marks(&mut self) {
         for index in 0..self.marks.0.len() {
-            while let Some((waiter, result)) = self.marks.take_due(index) {
-                self.worked = true;
-                match waiter {
-                    Waiter::Op(id) if self.ops.pending(id).is_some() => {
-                        self.watch_streams(id);
-                        self.advance(id);
-                    }
-                    Waiter::Op(_) => {}
-                    Waiter::Copy(copied) => self.copied(copied, result),
+            if !self.marks.0[index].is_empty() {
+                self.poll_marks_of(index);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn poll_marks_of(&mut self, index: usize) {
+        while let Some((waiter, result)) = self.marks.take_due(index) {
+            self.worked = true;
+            match waiter {
+                Waiter::Op(id) if self.ops.pending(id).is_some() => {
+                    self.poll_streams(id);
+                    self.advance(id);
                 }
+                Waiter::Op(_) => {}
+                Waiter::Copy(copied) => self.copied(copied, result),
             }
         }
     }

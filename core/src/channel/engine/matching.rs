@@ -16,19 +16,62 @@ pub(super) enum Half {
     Post(u32),
 }
 
-/// The halves that have no partner yet. Those of one tag are all of one kind.
+impl Half {
+    #[inline]
+    fn with(self, other: Self) -> Option<(OpId, u32)> {
+        match (self, other) {
+            (Self::Send(send), Self::Post(post)) | (Self::Post(post), Self::Send(send)) => {
+                Some((send, post))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The halves that have no partner yet. While both ends submit in one order they stand in one line,
+/// and nothing is hashed. They are sorted by tag once a half finds another tag at the line's head.
 #[derive(Default)]
 pub(super) struct Matcher {
-    waiting: FxHashMap<Tag, VecDeque<Half>>,
+    /// All of one kind. It is empty unless `by_tag` is.
+    line: VecDeque<(Tag, Half)>,
+    /// Those of one tag are all of one kind.
+    by_tag: FxHashMap<Tag, VecDeque<Half>>,
     /// Emptied queues, so that a new tag allocates nothing.
     spare: Vec<VecDeque<Half>>,
 }
 
 impl Matcher {
     /// Pairs a half with the oldest opposite one of its tag, or else keeps it.
-    #[inline]
+    #[inline(always)]
     pub fn pair(&mut self, tag: Tag, half: Half) -> Option<(OpId, u32)> {
-        let mut entry = match self.waiting.entry(tag) {
+        let head = self.line.front();
+        match head.and_then(|&(its_tag, other)| Some((its_tag, half.with(other)?))) {
+            Some((its_tag, pair)) if its_tag == tag => {
+                self.line.pop_front();
+                Some(pair)
+            }
+            None if self.by_tag.is_empty() => {
+                self.line.push_back((tag, half));
+                None
+            }
+            _ => self.sort_and_pair(tag, half),
+        }
+    }
+
+    #[inline(never)]
+    fn sort_and_pair(&mut self, tag: Tag, half: Half) -> Option<(OpId, u32)> {
+        self.sort();
+        self.pair_by_tag(tag, half)
+    }
+
+    fn sort(&mut self) {
+        while let Some((tag, half)) = self.line.pop_front() {
+            self.pair_by_tag(tag, half);
+        }
+    }
+
+    fn pair_by_tag(&mut self, tag: Tag, half: Half) -> Option<(OpId, u32)> {
+        let mut entry = match self.by_tag.entry(tag) {
             Entry::Occupied(entry) => entry,
             Entry::Vacant(entry) => {
                 (entry.insert(self.spare.pop().unwrap_or_default())).push_back(half);
@@ -36,9 +79,7 @@ impl Matcher {
             }
         };
         let queue = entry.get_mut();
-        let ((Half::Send(send), Half::Post(post)) | (Half::Post(post), Half::Send(send))) =
-            (queue[0], half)
-        else {
+        let Some(pair) = half.with(queue[0]) else {
             queue.push_back(half);
             return None;
         };
@@ -46,12 +87,13 @@ impl Matcher {
         if queue.is_empty() {
             self.spare.push(entry.remove());
         }
-        Some((send, post))
+        Some(pair)
     }
 
     /// Forgets a half that has no partner.
     pub fn remove(&mut self, tag: Tag, half: Half) {
-        let Entry::Occupied(mut entry) = self.waiting.entry(tag) else {
+        self.sort();
+        let Entry::Occupied(mut entry) = self.by_tag.entry(tag) else {
             return;
         };
         let queue = entry.get_mut();
@@ -60,6 +102,37 @@ impl Matcher {
         }
         if queue.is_empty() {
             self.spare.push(entry.remove());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn pairs_as_a_search_from_the_oldest_does(steps in prop::collection::vec((0..3u64, 0..5u8), 0..200)) {
+            let (mut matcher, mut model) = (Matcher::default(), Vec::<(Tag, Half)>::new());
+            for (number, (tag, action)) in (0..).zip(steps) {
+                let tag = Tag::User(tag);
+                let half = match action {
+                    0 | 1 => Half::Post(number),
+                    2 | 3 => Half::Send(OpId::numbered(number)),
+                    _ if model.is_empty() => continue,
+                    _ => {
+                        let (tag, half) = model.remove(number as usize % model.len());
+                        matcher.remove(tag, half);
+                        continue;
+                    }
+                };
+                let fits = |&(its_tag, other): &(Tag, Half)| its_tag == tag && half.with(other).is_some();
+                let expected = model.iter().position(fits).and_then(|at| half.with(model.remove(at).1));
+                model.extend(expected.is_none().then_some((tag, half)));
+                prop_assert_eq!(matcher.pair(tag, half), expected);
+            }
         }
     }
 }

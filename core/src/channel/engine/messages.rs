@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::op::{Op, Role, State};
+use super::op::{Role, State};
 use super::{Engine, OpId, Owner, PeerIndex, Status};
 use crate::Backend;
 use crate::channel::wire::{Announcement, Frame};
-use crate::channel::{Error, Event, MAX_MESSAGE_BYTES, Result};
+use crate::channel::{Error, MAX_MESSAGE_BYTES, Result};
+use crate::memory::Buffer;
 
 /// The cost of the messages that a peer may have unread: their bytes, and a little for each.
 pub(super) const MESSAGE_WINDOW: u32 = 1 << 20;
@@ -16,11 +17,13 @@ const MESSAGE_OVERHEAD: u32 = 32;
 /// An endpoint that never takes events keeps no more than this many about peers.
 const MAX_IGNORED_EVENTS: usize = 1 << 16;
 
-/// An [`Event`] that holds no handle, which would keep the engine that it lies in alive.
-pub(in crate::channel) enum Happening<B: Backend> {
+/// An [`Event`](crate::channel::Event) that holds no handle, which would keep the engine that it lies in alive.
+pub(in crate::channel) enum Happening {
+    /// A finished operation, and its token.
+    Done(OpId, u64),
     Joined(Arc<Status>),
-    Message(Arc<Status>, Vec<u8>),
-    Other(Event<B>),
+    Message(Arc<Status>, Box<[u8]>),
+    Gone(Arc<Status>),
 }
 
 #[derive(Default)]
@@ -30,28 +33,12 @@ struct Counter {
     waiting: VecDeque<(OpId, u64)>,
 }
 
-pub(super) struct Mailbox<B: Backend> {
-    happenings: VecDeque<Happening<B>>,
+#[derive(Default)]
+pub(super) struct Mailbox {
+    happenings: VecDeque<Happening>,
     ever_read: bool,
     readers: Vec<Waker>,
     counters: BTreeMap<u32, Counter>,
-}
-
-impl<B: Backend> Default for Mailbox<B> {
-    fn default() -> Self {
-        Self {
-            happenings: VecDeque::new(),
-            ever_read: false,
-            readers: Vec::new(),
-            counters: BTreeMap::new(),
-        }
-    }
-}
-
-impl<B: Backend> Mailbox<B> {
-    pub fn clear(&mut self) -> Self {
-        std::mem::take(self)
-    }
 }
 
 fn cost(message: &[u8]) -> u32 {
@@ -59,40 +46,55 @@ fn cost(message: &[u8]) -> u32 {
 }
 
 impl<B: Backend> Engine<B> {
-    #[inline]
-    pub(super) fn report(&mut self, happening: Happening<B>) {
-        let mailbox = &mut self.mailbox;
-        let about_peers = matches!(
-            happening,
-            Happening::Joined(_) | Happening::Other(Event::Gone { .. })
-        );
-        if about_peers && !mailbox.ever_read && mailbox.happenings.len() >= MAX_IGNORED_EVENTS {
-            return;
-        }
-        mailbox.happenings.push_back(happening);
-        if !mailbox.readers.is_empty() {
-            self.wakers.extend(mailbox.readers.drain(..));
+    #[inline(always)]
+    pub(super) fn report(&mut self, happening: Happening) {
+        self.mailbox.happenings.push_back(happening);
+        if !self.mailbox.readers.is_empty() {
+            self.wake_readers();
         }
         self.stirred = true;
     }
 
-    #[inline]
-    pub fn take_happening(&mut self) -> Option<Happening<B>> {
+    #[inline(never)]
+    fn wake_readers(&mut self) {
+        self.wakers.extend(self.mailbox.readers.drain(..));
+    }
+
+    pub(super) fn report_peer(&mut self, happening: Happening) {
+        if self.mailbox.ever_read || self.mailbox.happenings.len() < MAX_IGNORED_EVENTS {
+            self.report(happening);
+        }
+    }
+
+    #[inline(always)]
+    pub fn take_happening(&mut self) -> Option<Happening> {
         self.mailbox.ever_read = true;
-        let happening = self.mailbox.happenings.pop_front()?;
-        if let Happening::Message(status, bytes) = &happening
-            && status.failure().is_none()
-        {
+        self.mailbox.happenings.pop_front()
+    }
+
+    /// The caller has taken a message, so the peer may send more.
+    pub fn credit(&mut self, status: &Status, message: &[u8]) {
+        if status.failure().is_none() {
             let debt = &mut self.peers[status.index].message_debt;
-            *debt += cost(bytes);
+            *debt += cost(message);
             if *debt >= MESSAGE_WINDOW / 4 {
                 let credit = Frame::Credit(std::mem::take(debt));
                 self.tell(status.index, &credit);
             }
         }
-        Some(happening)
     }
 
+    /// Forgets the events that nobody has taken, and returns their buffers.
+    pub(super) fn clear_mailbox(&mut self) -> Vec<Buffer<B>> {
+        let buffer = |happening| match happening {
+            Happening::Done(id, _) => self.ops.remove(id).1,
+            _ => None,
+        };
+        let happenings = std::mem::take(&mut self.mailbox).happenings;
+        happenings.into_iter().filter_map(buffer).collect()
+    }
+
+    #[inline]
     pub fn has_happenings(&self) -> bool {
         !self.mailbox.happenings.is_empty()
     }
@@ -133,7 +135,7 @@ impl<B: Backend> Engine<B> {
         }
         self.report(Happening::Message(
             Arc::clone(&self.peers[peer].status),
-            bytes,
+            bytes.into(),
         ));
     }
 
@@ -150,18 +152,15 @@ impl<B: Backend> Engine<B> {
     }
 
     pub fn expect(&mut self, counter: u32, count: u64) -> OpId {
-        let op = Op::new(
-            Role::Other,
-            State::AwaitingCount(counter),
-            Owner::Handle(None),
-        );
-        let id = self.ops.insert(op);
+        let (id, op) = (self.ops).add(Role::Other, State::AwaitingCount, Owner::Handle);
+        op.extras_mut().awaited = counter.into();
         (self.mailbox.counters.entry(counter).or_default().waiting).push_back((id, count));
         self.serve_counter(counter);
         id
     }
 
-    pub(super) fn stop_expecting(&mut self, id: OpId, counter: u32, error: Error) {
+    pub(super) fn stop_expecting(&mut self, id: OpId, error: Error) {
+        let counter = self.ops[id].extras_mut().awaited as u32;
         let waiting = &mut self.mailbox.counters.entry(counter).or_default().waiting;
         waiting.retain(|&(other, _)| other != id);
         self.end(id, Err(error));

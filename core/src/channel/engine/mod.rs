@@ -14,7 +14,7 @@
 //!
 //! # What is kept true
 //! - **An operation finishes only when nothing holds it**: no request, copy or flush of ours, and
-//!   no grant or offer that the peer could still use ([`op`]).
+//!   no grant or offer that the peer could still use ([`lifecycle`]).
 //! - **Frames arrive in order and exactly once**, over a rail or the socket. Bytes have no order
 //!   against frames or each other, so receivers count them.
 //! - **A rail is settled before its work is repeated**: both queue pairs are destroyed, and the
@@ -28,6 +28,8 @@ mod closing;
 mod dispatch;
 mod keys;
 mod lane;
+mod layout;
+mod lifecycle;
 mod mappings;
 mod marks;
 mod matching;
@@ -52,12 +54,14 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 pub(super) use keys::ACCESS;
+pub(super) use lifecycle::Submission;
 pub(super) use messages::Happening;
 pub(super) use one_sided::Access;
-pub(super) use op::{OpId, Owner, Submission};
+pub(super) use op::{OpId, Owner};
 pub(super) use peer::Status;
 
 use super::{Address, Config, Counters, PeerId, Result};
+use crate::backend::verbs::SendRequest;
 use crate::memory::Buffer;
 use crate::nic::Nic;
 use crate::{Backend, Host, Time};
@@ -81,6 +85,8 @@ enum Timer {
     Unanswered(OpId),
     Peer(PeerIndex),
     Stranger(usize),
+    /// The flushes through this port may be tried again.
+    Flush(usize),
 }
 
 pub(super) struct Engine<B: Backend> {
@@ -92,7 +98,7 @@ pub(super) struct Engine<B: Backend> {
     pub orphans: Vec<Buffer<B>>,
 
     backend: B,
-    site: site::Site<B>,
+    site: site::Site,
     /// `None` once the engine has shut down.
     door: Option<bootstrap::Door<B>>,
     peers: Slab<peer::Peer<B>>,
@@ -104,7 +110,7 @@ pub(super) struct Engine<B: Backend> {
     cache: keys::Cache<B>,
     sharing: lane::Sharing<B>,
     regions: BTreeMap<u64, regions::Exposed<B>>,
-    mailbox: messages::Mailbox<B>,
+    mailbox: messages::Mailbox,
     counters: Counters,
     timers: BTreeSet<(Time, Timer)>,
     scratch: Scratch,
@@ -137,7 +143,7 @@ pub(super) struct Engine<B: Backend> {
 /// Room that is kept between uses, so that the steady state allocates nothing.
 #[derive(Default)]
 struct Scratch {
-    requests: Vec<rdma::Request>,
+    requests: Vec<SendRequest<'static>>,
     socket_bytes: Vec<u8>,
 }
 
@@ -190,8 +196,8 @@ impl<B: Backend> Engine<B> {
         &self.door.as_ref().expect("the engine is new").address
     }
 
-    pub fn nics(&self) -> &[Nic<B>] {
-        &self.site.nics
+    pub fn nics(&self) -> Vec<Nic<B>> {
+        self.ports.iter().map(|port| port.nic.clone()).collect()
     }
 
     pub fn counters(&self) -> Counters {
@@ -216,7 +222,9 @@ impl<B: Backend> Engine<B> {
         let urgent = self.socket_users > 0 || !self.pulls_due.is_empty();
         let routine = !self.worked || self.rounds.is_multiple_of(ROUNDS_PER_CLOCK);
         let now = (urgent || routine).then(|| self.poll_slow_sources());
-        self.run_pulls();
+        if !self.pulls_due.is_empty() {
+            self.run_pulls();
+        }
         self.attend_to_peers();
         self.retry_blocked();
         self.follow_up();
@@ -233,6 +241,7 @@ impl<B: Backend> Engine<B> {
     }
 
     /// Sockets, asynchronous events and timers.
+    #[inline(never)]
     fn poll_slow_sources(&mut self) -> Time {
         let now = self.backend.host().now();
         let expecting = self.socket_users > 0 || self.peers.is_empty();
@@ -255,6 +264,7 @@ impl<B: Backend> Engine<B> {
                 Timer::Deadline(id) => self.expire(id),
                 Timer::Unanswered(id) => self.cut_off_for(id),
                 Timer::Peer(peer) => self.attend(peer),
+                Timer::Flush(port) => self.resume_flushes(port),
                 Timer::Stranger(stranger) => self.check_stranger(stranger),
             }
         }

@@ -8,9 +8,10 @@
 
 use rustc_hash::FxHashMap;
 
-use super::keys::{KeySet, Pieces};
+use super::keys::KeySet;
 use super::lane::{DIRECT, Use};
-use super::op::{Layout, Op, Reach, Role, State};
+use super::layout::Layout;
+use super::op::{Role, State};
 use super::rdma::{Batch, MAX_BATCH_SEGMENTS, SERIAL_MASK, Unit};
 use super::{Engine, OpId, Owner, PeerIndex, Status};
 use crate::Backend;
@@ -136,18 +137,21 @@ impl<B: Backend> Engine<B> {
             Intent::Write => (Role::Write, Intent::Read),
             Intent::Read => (Role::Read, Intent::Write),
         };
-        let mut op = Op::new(role, State::AwaitingLease, Owner::Handle(None));
+        let check = self.check_access(status, &access);
+        let (id, op) = self.ops.add(role, State::AwaitingLease, Owner::Handle);
         op.keep(hold, false);
         op.intent = intent;
-        let segments = access.segments.len();
-        op.span = tracing::trace_span!("access", ?role, peer = %status.peer, segments);
-        let (id, check) = (self.ops.insert(op), self.check_access(status, &access));
-        if self.enrol(id, status, check).is_ok() {
-            access.tidy();
+        if let Err(error) = check {
+            self.end(id, Err(error));
+            return id;
+        }
+        access.tidy();
+        op.len = access.segments.iter().map(|segment| segment.len).sum();
+        if self.enrol(id, status) {
             let (local, remote) = (access.local.region, access.remote.region);
             self.regions.get_mut(&local).expect("it is checked").users += 1;
-            let op = &mut self.ops[id];
-            (op.region, op.access) = (Some(local), Some(Box::new(access)));
+            let extras = self.ops[id].extras_mut();
+            (extras.region, extras.access) = (Some(local), Some(Box::new(access)));
             self.lease(status.index, remote);
             self.watch_streams(id);
             self.advance(id);
@@ -156,7 +160,11 @@ impl<B: Backend> Engine<B> {
     }
 
     fn check_access(&self, status: &Status, access: &Access) -> Result<()> {
-        if !self.regions.contains_key(&access.local.region) || access.remote.owner != status.peer {
+        if let Some(error) = status.failure() {
+            return Err(error.clone());
+        } else if !self.regions.contains_key(&access.local.region)
+            || access.remote.owner != status.peer
+        {
             return Err(Error::StaleRegion);
         }
         if let Some(message) = &access.announcement.message {
@@ -174,14 +182,14 @@ impl<B: Backend> Engine<B> {
     }
 
     fn access_of(&mut self, id: OpId) -> &mut Access {
-        self.ops[id].access.as_mut().expect("it is a write or read")
+        (self.ops[id].extras_mut().access.as_mut()).expect("it is a write or read")
     }
 
     pub(super) fn advance_access(&mut self, id: OpId) {
         if !self.ops[id].ready {
             return;
         }
-        let (peer, access) = (self.ops[id].peer(), self.access_of(id));
+        let (peer, access) = (self.ops[id].peer, self.access_of(id));
         let (remote, intent) = (access.remote, access.intent);
         let lease = self.lease(peer, remote.region);
         match lease.terms {
@@ -198,8 +206,8 @@ impl<B: Backend> Engine<B> {
     }
 
     fn start_access(&mut self, id: OpId, terms: &Terms) {
-        let peer = self.ops[id].peer();
-        let region = &self.regions[&self.ops[id].region.expect("it has one")];
+        let peer = self.ops[id].peer;
+        let region = &self.regions[&self.ops[id].region().expect("it has one")];
         let (span, keys) = (region.span, region.registered.as_ref().map(|r| r.keys));
         let access = self.access_of(id);
         (access.started, access.span) = (true, span);
@@ -212,7 +220,7 @@ impl<B: Backend> Engine<B> {
         let by_nics = matches!(entry.ways.lane, None | Some(Lane::Gdr | Lane::Rdma));
         match (keys, terms.place) {
             (Some(keys), Some(place)) if by_nics && !entry.rails.is_empty() => {
-                let (here, there) = (self.ops[id].memory, terms.memory);
+                let (here, there) = (self.ops[id].memory.into(), terms.memory.into());
                 let access = self.access_of(id);
                 (access.keys, access.place) = (keys, place);
                 let used = match access.intent {
@@ -228,12 +236,8 @@ impl<B: Backend> Engine<B> {
 
     fn start_batches(&mut self, id: OpId, announcement: Announcement) {
         let op = &mut self.ops[id];
-        let index = op.peer();
-        let (peer, access) = (
-            &mut self.peers[index],
-            op.access.as_mut().expect("it has one"),
-        );
-        op.len = access.segments.iter().map(|segment| segment.len).sum();
+        let (index, peer) = (op.peer, &mut self.peers[op.peer]);
+        let mut access = op.extras_mut().access.take().expect("it has one");
         let limit = peer.stripe_bytes(op.len, LEAST_BATCH_BYTES);
         access.cut(limit);
         let mut batch = Batch::starting(id, 0);
@@ -249,7 +253,7 @@ impl<B: Backend> Engine<B> {
         let first = access.segments.first().copied();
         op.state = State::Accessing;
         if let Some(Segment { local, len, .. }) = first {
-            op.reach = Reach::Direct(Pieces::one(access.span.slice(local, len), access.keys));
+            (op.pieces).set_one(access.span.slice(local, len), access.keys);
         }
         if announcement != Announcement::default() {
             let serial = peer.leases.count as u32 & SERIAL_MASK;
@@ -263,6 +267,7 @@ impl<B: Backend> Engine<B> {
             };
             self.tell(index, &Frame::Written(Box::new(written)));
         }
+        self.ops[id].extras_mut().access = Some(access);
         self.mark_dirty(index);
         if first.is_none() {
             self.end(id, Ok(()));
@@ -270,7 +275,8 @@ impl<B: Backend> Engine<B> {
     }
 
     /// A batch has completed through the NIC with this index.
-    pub(super) fn batch_delivered(&mut self, batch: &Batch, nic: usize) {
+    #[inline(never)]
+    pub(super) fn batch_delivered(&mut self, batch: Batch, nic: usize) {
         let op = &mut self.ops[batch.op];
         op.moved += batch.bytes;
         op.written_by |= u8::from(op.role == Role::Read) << nic;
@@ -278,11 +284,11 @@ impl<B: Backend> Engine<B> {
             self.make_visible(batch.op);
             self.end(batch.op, Ok(()));
         }
-        self.release(batch.op, Ok(()));
+        self.release(batch.op);
     }
 
     fn ask_for_service(&mut self, id: OpId, announcement: Announcement) {
-        let peer = self.ops[id].peer();
+        let peer = self.ops[id].peer;
         let number = self.peers[peer].leases.count;
         let access = self.access_of(id);
         let (segments, span, intent) = (
@@ -305,10 +311,7 @@ impl<B: Backend> Engine<B> {
             segments.iter().map(|s| span.slice(s.local, s.len)),
         ));
         self.tell(peer, &Frame::Serve(Box::new(service)));
-        match intent {
-            Intent::Write => self.start_send(id),
-            Intent::Read => self.start_recv(id),
-        };
+        self.start_transfer(id);
     }
 
     pub(super) fn on_attached(&mut self, peer: PeerIndex, region: u64, terms: Terms) {
@@ -351,9 +354,9 @@ impl<B: Backend> Engine<B> {
 
     /// An operation on regions has finished.
     pub(super) fn leave_regions(&mut self, id: OpId) {
-        let op = &mut self.ops[id];
-        let (peer, local) = (op.peer(), op.region.take().expect("it has one"));
-        if let Some(access) = op.access.take().filter(|access| access.started) {
+        let (peer, extras) = (self.ops[id].peer, self.ops[id].extras_mut());
+        let local = extras.region.take().expect("it has one");
+        if let Some(access) = extras.access.take().filter(|access| access.started) {
             let region = access.remote.region;
             let lease = self.peers[peer].leases.by_region.get_mut(&region);
             lease.expect("it is a user").users -= 1;

@@ -79,6 +79,8 @@ pub(super) struct Ways {
     /// Why there are no rails.
     pub no_rails: Reason,
     pub chunk_bytes: u64,
+    /// Whether rails may be given the caller's memory itself.
+    pub direct: bool,
     /// Why the peer's receives last had to stage.
     pub far_staging: String,
     /// The memory that the peer last heard such a reason for.
@@ -137,6 +139,15 @@ impl Ways {
         (on_gpu && self.require_gdr) || matches!(self.lane, Some(Lane::Gdr | Lane::Rdma))
     }
 
+    /// Whether a receive can copy from the sender, provided that the sender's memory allows it.
+    #[inline]
+    pub fn may_pull(&self, memory: MemoryKind, gpu: Option<usize>) -> bool {
+        match self.pull {
+            Some(Lane::Ipc) => gpu.map(MemoryKind::Gpu) == Some(memory),
+            pull => pull.is_some(),
+        }
+    }
+
     pub fn stop_pulling(&mut self, reason: String) {
         (self.pull, self.no_pull) = (None, reason.into());
     }
@@ -146,7 +157,7 @@ impl Ways {
 #[derive(Default)]
 pub(super) struct Control {
     /// From `base` on. What is not acknowledged stays, in case its rail fails.
-    out: Vec<u8>,
+    pub out: Vec<u8>,
     base: u64,
     pub acknowledged: u64,
     pub posted: u64,
@@ -194,7 +205,7 @@ pub(super) struct Peer<B: Backend> {
     pub units: VecDeque<Unit>,
 
     /// The sending side: the peer's receives, by its numbers for them.
-    pub posts: Vec<Option<Posted>>,
+    pub posts: Vec<Posted>,
     pub matcher: Matcher,
     /// The receiving side.
     pub landings: Slab<Landing>,
@@ -292,7 +303,7 @@ impl<B: Backend> Engine<B> {
     }
 
     /// Queues a frame on the control stream.
-    #[inline]
+    #[inline(never)]
     pub(super) fn tell(&mut self, peer: PeerIndex, frame: &Frame) {
         let control = &mut self.peers[peer].control;
         frame.encode(&mut control.out);
@@ -320,13 +331,23 @@ impl<B: Backend> Engine<B> {
     #[inline]
     pub fn transmit_new(&mut self) {
         while let Some(index) = self.dirty.pop() {
-            if let Some(peer) = self.peers.get_mut(index) {
-                peer.dirty = false;
-                if !peer.rails.is_empty() {
-                    self.post_to_rails(index);
-                }
-                self.write_socket(index);
-            }
+            self.transmit_to(index);
+        }
+    }
+
+    #[inline(never)]
+    fn transmit_to(&mut self, index: PeerIndex) {
+        let Some(peer) = self.peers.get_mut(index) else {
+            return;
+        };
+        peer.dirty = false;
+        let has_rails = !peer.rails.is_empty();
+        let signals = (peer.connection.as_ref()).is_some_and(|it| !it.outbox.is_empty());
+        if has_rails {
+            self.post_to_rails(index);
+        }
+        if signals || !has_rails {
+            self.write_socket(index);
         }
     }
 
@@ -365,6 +386,7 @@ impl<B: Backend> Engine<B> {
         }
     }
 
+    #[inline(never)]
     fn attend_to(&mut self, index: PeerIndex) {
         self.worked = true;
         self.peers[index].attention = false;

@@ -13,15 +13,15 @@
 //!
 //! A posted receive never ends by this side's will alone, since the sender may be using a grant.
 
-use super::op::{Reach, Role, State};
+use super::op::{Reach, State};
+use super::peer::Peer;
 use super::staging::{Slot, Way};
-use super::{Engine, OpId, Owner, PeerIndex, Status, Submission};
+use super::{Engine, OpId, PeerIndex};
 use crate::Backend;
 use crate::backend::Span;
 use crate::channel::error::text;
-use crate::channel::wire::{Frame, Grant, Offer, Outcome, Place, Post, Tag};
+use crate::channel::wire::{Flags, Frame, Grant, Offer, Outcome, Post, Tag};
 use crate::channel::{Error, MAX_ADVERTISED, Result};
-use crate::memory::Intent;
 
 /// What a number in an immediate or a data frame stands for.
 #[derive(Clone, Copy)]
@@ -43,34 +43,27 @@ pub(super) struct Window {
 
 impl<B: Backend> Engine<B> {
     #[inline]
-    pub fn recv(&mut self, status: &Status, submission: Submission<B>, owner: Owner) -> OpId {
-        match self.submit(status, submission, Role::Recv, owner) {
-            Ok(id) => self.start_recv(id),
-            Err(id) => id,
-        }
-    }
-
-    #[inline]
-    pub(super) fn start_recv(&mut self, id: OpId) -> OpId {
+    pub(super) fn start_recv(&mut self, id: OpId) {
+        self.watch_streams(id);
         let op = &mut self.ops[id];
-        (op.state, op.intent) = (State::Unposted, Intent::Write);
-        let peer = &mut self.peers[op.peer()];
+        let (index, peer) = (op.peer, &mut self.peers[op.peer]);
+        if op.ready && peer.unposted.is_empty() && peer.can_post() {
+            return self.post(id);
+        }
+        op.state = State::Unposted;
         peer.unposted.push_back(id);
         peer.ready_unposted += usize::from(op.ready);
-        self.watch_streams(id);
-        self.advance(id);
-        id
+        self.post_receives(index);
     }
 
-    #[inline]
     pub(super) fn advance_recv(&mut self, id: OpId) {
         let op = &self.ops[id];
         if op.state == State::Unposted {
-            self.post_receives(op.peer());
-        } else if op.ready && op.offer.is_some() {
+            self.post_receives(op.peer);
+        } else if op.ready && op.has_offer() {
             self.pulls_due.push(id);
         } else if op.ready && op.asked {
-            if matches!(op.reach, Reach::Undecided)
+            if op.reach == Reach::Undecided
                 && let Err(reason) = self.choose_landing(id)
             {
                 return self.refuse(id, reason);
@@ -85,90 +78,110 @@ impl<B: Backend> Engine<B> {
     pub(super) fn post_receives(&mut self, index: PeerIndex) {
         loop {
             let peer = &mut self.peers[index];
-            let room = peer.landings.len() < MAX_ADVERTISED;
-            if peer.ready_unposted == 0 || !room || !peer.is_open() || peer.is_closing() {
+            if peer.ready_unposted == 0 || !peer.can_post() {
                 return;
             }
             let id = peer.unposted.pop_front().expect("a ready one is there");
             if let Some(op) = self.ops.pending(id) {
                 peer.ready_unposted -= usize::from(op.ready);
-                op.state = State::AwaitingSender;
-                op.post = peer.landings.insert(Landing::Receive(id)) as u32;
-                // A socket takes bytes long before they arrive, and staged bytes are not yet in
-                // the region that a later read would see.
-                op.confirm = peer.rails.is_empty() || !matches!(op.tag, Tag::User(_));
-                self.post(index, id);
+                self.post(id);
             }
         }
     }
 
-    #[inline]
-    fn post(&mut self, peer: PeerIndex, id: OpId) {
-        let may_pull = self.may_pull(id);
-        let op = &self.ops[id];
-        let unasked = op.ready && op.len > 0 && !may_pull && self.choose_landing(id).is_ok();
-        let op = &self.ops[id];
-        let direct = matches!(op.reach, Reach::Direct(_));
-        let eager = unasked && (direct || self.can_spare_slots(peer, op.len));
-        let grant = eager.then(|| self.next_grant(id)).flatten();
+    #[inline(never)]
+    fn post(&mut self, id: OpId) {
         let op = &mut self.ops[id];
-        op.asked = grant.is_some();
+        let (index, peer) = (op.peer, &mut self.peers[op.peer]);
+        op.state = State::AwaitingSender;
+        op.post = peer.landings.insert(Landing::Receive(id)) as u32;
+        // A socket takes bytes long before they arrive, and staged bytes are not yet in the region
+        // that a later read would see.
+        op.confirm = peer.rails.is_empty() || !matches!(op.tag, Tag::User(_));
+        let mut flags = if op.confirm {
+            Flags::CONFIRM
+        } else {
+            Flags::empty()
+        };
+        if peer.ways.may_pull(op.memory, self.config.gpu) {
+            flags |= Flags::MAY_PULL;
+        } else if op.ready && op.len > 0 && self.choose_landing(id).is_ok() {
+            flags |= self.grant_unasked(id);
+        }
+        let op = &self.ops[id];
         let post = Post {
             id: op.post,
             tag: op.tag,
             len: op.len,
-            memory: op.memory,
-            may_pull,
-            confirm: op.confirm,
-            grant,
+            memory: op.memory.into(),
+            flags,
+            place: op.pieces.first_place(),
         };
-        self.tell(peer, &Frame::Post(post));
-        if grant.is_some() {
+        let keys = if flags.contains(Flags::GRANTED) {
+            self.ports.len()
+        } else {
+            0
+        };
+        post.encode(keys, &mut self.peers[index].control.out);
+        self.mark_dirty(index);
+        if flags.contains(Flags::GRANTING) {
             self.grant_rest(id);
         }
     }
 
-    #[inline]
+    /// Decides whether a receive is granted before the sender asks, which saves a round trip.
+    #[inline(always)]
+    fn grant_unasked(&mut self, id: OpId) -> Flags {
+        let op = &self.ops[id];
+        let direct = op.reach == Reach::Direct;
+        let asked = direct || self.can_spare_slots(op.peer, op.len);
+        let op = &mut self.ops[id];
+        op.asked = asked;
+        if direct && op.pieces.is_one() {
+            op.issued = op.len;
+            Flags::GRANTED
+        } else if asked {
+            Flags::GRANTING
+        } else {
+            Flags::empty()
+        }
+    }
+
+    #[inline(never)]
     fn grant_rest(&mut self, id: OpId) {
         while let Some(grant) = self.next_grant(id) {
-            let op = &self.ops[id];
-            self.tell(op.peer(), &Frame::Grant { id: op.post, grant });
+            let op = &mut self.ops[id];
+            op.issued += grant.len;
+            let (peer, id) = (op.peer, op.post);
+            self.tell(peer, &Frame::Grant { id, grant });
         }
     }
 
     /// `None` if all is granted, or staging memory has to be waited for.
-    #[inline]
     fn next_grant(&mut self, id: OpId) -> Option<Grant> {
         let op = &self.ops[id];
-        let (offset, left) = (op.issued, op.len - op.issued);
-        let grant = match &op.reach {
-            _ if left == 0 => return None,
-            Reach::Direct(pieces) => {
-                let piece = pieces.first_of(op.layout.run_at(offset, left));
-                let whole = op.post;
-                match piece {
-                    Some((span, keys)) => (whole, span.len, keys.place(span)),
-                    None => (whole, left, Place::default()),
-                }
-            }
-            _ => {
-                let peer = op.peer();
-                let slot = self.take_slot(id, Way::In)?;
-                let (span, keys) = self.staging.memory(slot);
-                let len = left.min(span.len);
-                let window = Landing::Window(Window {
-                    op: id,
-                    slot,
-                    offset,
-                    len,
-                    filled: 0,
-                });
-                let landing = self.peers[peer].landings.insert(window) as u32;
-                (landing, len, keys.place(span))
-            }
+        let (peer, offset, left) = (op.peer, op.issued, op.len - op.issued);
+        let (landing, len, place) = if left == 0 {
+            return None;
+        } else if op.reach == Reach::Direct {
+            let (span, keys) = op.pieces.first_of(op.layout.run_at(offset, left));
+            // A socket fills scattered memory by one grant.
+            let len = if op.pieces.is_one() { left } else { span.len };
+            (op.post, len, keys.place(span))
+        } else {
+            let slot = self.take_slot(id, Way::In)?;
+            let (span, keys) = self.staging.memory(slot);
+            let len = left.min(span.len);
+            let window = Landing::Window(Window {
+                op: id,
+                slot,
+                offset,
+                len,
+                filled: 0,
+            });
+            let landing = self.peers[peer].landings.insert(window) as u32;
+            (landing, len, keys.place(span))
         };
-        let (landing, len, place) = grant;
-        self.ops[id].issued += len;
         Some(Grant {
             landing,
             len,
@@ -181,7 +194,7 @@ impl<B: Backend> Engine<B> {
         match *self.peers[peer].landings.get(landing as usize)? {
             Landing::Receive(id) => {
                 let op = &self.ops[id];
-                let granted = matches!(op.reach, Reach::Direct(_)) && op.moved < op.issued;
+                let granted = op.reach == Reach::Direct && op.moved < op.issued;
                 (granted && !op.on_gpu()).then(|| op.layout.run_at(op.moved, limit))
             }
             Landing::Window(window) => {
@@ -194,15 +207,22 @@ impl<B: Backend> Engine<B> {
     /// Bytes have arrived for a landing. `written_by` has the bit of the NIC that wrote them.
     #[inline]
     pub(super) fn arrived(&mut self, peer: PeerIndex, landing: u32, len: u64, written_by: u8) {
+        if let Some(&Landing::Receive(id)) = self.peers[peer].landings.get(landing as usize)
+            && let op = &mut self.ops[id]
+            && op.moved + len <= op.issued
+            && op.reach == Reach::Direct
+        {
+            op.written_by |= written_by;
+            self.stored(id, len);
+        } else {
+            self.arrived_in_window(peer, landing, len);
+        }
+    }
+
+    #[inline(never)]
+    fn arrived_in_window(&mut self, peer: PeerIndex, landing: u32, len: u64) {
         let landings = &mut self.peers[peer].landings;
         match landings.get_mut(landing as usize) {
-            Some(&mut Landing::Receive(id))
-                if self.ops[id].moved + len <= self.ops[id].issued
-                    && matches!(self.ops[id].reach, Reach::Direct(_)) =>
-            {
-                self.ops[id].written_by |= written_by;
-                self.stored(id, len);
-            }
             Some(Landing::Window(window)) if window.filled + len <= window.len => {
                 window.filled += len;
                 if window.filled == window.len {
@@ -216,14 +236,16 @@ impl<B: Backend> Engine<B> {
     }
 
     /// Bytes are in a receive's own memory.
-    #[inline]
+    #[inline(always)]
     pub(super) fn stored(&mut self, id: OpId, len: u64) {
         let op = &mut self.ops[id];
         op.moved += len;
         if op.moved == op.len && op.state == State::AwaitingSender {
-            let answer = op.confirm.then_some(Outcome::Done);
+            if op.confirm {
+                self.answer(id, Outcome::Done);
+            }
             self.make_visible(id);
-            self.end_recv(id, answer, Ok(()));
+            self.end_recv(id, Ok(()));
         }
     }
 
@@ -242,22 +264,23 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    pub(super) fn on_offer(&mut self, peer: PeerIndex, post: u32, offer: Box<Offer>) {
+    pub(super) fn on_offer(&mut self, peer: PeerIndex, post: u32, offer: Offer) {
         let fresh = |&id: &OpId| self.ops[id].issued == 0;
         let Some(id) = self.receive(peer, post).filter(fresh) else {
             return self.accuse(peer, "an offer is for no receive that takes one");
         };
-        self.ops[id].offer = Some(offer);
-        match self.ops[id].gave_up.clone() {
+        self.ops[id].extras_mut().offer = Some(offer);
+        match self.ops[id].gave_up() {
             Some(error) => self.cancel_recv(id, error),
             None => self.advance(id),
         }
     }
 
     pub(super) fn on_retract(&mut self, peer: PeerIndex, post: u32) {
-        let offered = |&id: &OpId| self.ops[id].offer.is_some();
+        let offered = |&id: &OpId| self.ops[id].has_offer();
         if let Some(id) = self.receive(peer, post).filter(offered) {
-            self.end_recv(id, Some(Outcome::Cancelled), Err(Error::PeerCancelled));
+            self.answer(id, Outcome::Cancelled);
+            self.end_recv(id, Err(Error::PeerCancelled));
         }
     }
 
@@ -272,7 +295,7 @@ impl<B: Backend> Engine<B> {
             self.close_windows(peer, Some(id));
         }
         let result = self.ops[id].result_of(outcome);
-        self.end_recv(id, None, result);
+        self.end_recv(id, result);
     }
 
     /// Takes back the staging memory of one receive, or all, that the peer can no longer write.
@@ -294,14 +317,15 @@ impl<B: Backend> Engine<B> {
 
     pub(super) fn cancel_recv(&mut self, id: OpId, error: Error) {
         let op = &self.ops[id];
-        let peer = op.peer();
+        let peer = op.peer;
         match op.state {
             State::Unposted => {
                 self.peers[peer].ready_unposted -= usize::from(op.ready);
                 self.end(id, Err(error));
             }
-            State::AwaitingSender if op.offer.is_some() => {
-                self.end_recv(id, Some(Outcome::Cancelled), Err(error));
+            State::AwaitingSender if op.has_offer() => {
+                self.answer(id, Outcome::Cancelled);
+                self.end_recv(id, Err(error));
             }
             State::AwaitingSender => {
                 let (id, outcome) = (op.post, Outcome::Cancelled);
@@ -315,22 +339,39 @@ impl<B: Backend> Engine<B> {
     fn refuse(&mut self, id: OpId, reason: String) {
         let op = &mut self.ops[id];
         op.asked = false;
-        op.gave_up = Some(Error::LaneUnavailable {
+        op.extras_mut().gave_up = Some(Error::LaneUnavailable {
             reason: text(&reason),
         });
-        let (peer, id, outcome) = (op.peer(), op.post, Outcome::NoLane { reason });
+        let (peer, id, outcome) = (op.peer, op.post, Outcome::NoLane { reason });
         self.tell(peer, &Frame::Withdraw { id, outcome });
     }
 
-    /// Ends a posted receive. The answer goes first, since its number may be used again at once.
-    #[inline]
-    pub(super) fn end_recv(&mut self, id: OpId, answer: Option<Outcome>, result: Result<()>) {
-        let (peer, post) = (self.ops[id].peer(), self.ops[id].post);
-        if let Some(outcome) = answer {
-            self.tell(peer, &Frame::RecvEnded { id: post, outcome });
-        }
+    /// Tells the sender how a receive ends. That comes first, since its number is then used again.
+    #[inline(never)]
+    pub(super) fn answer(&mut self, id: OpId, outcome: Outcome) {
+        let op = &self.ops[id];
+        self.tell(
+            op.peer,
+            &Frame::RecvEnded {
+                id: op.post,
+                outcome,
+            },
+        );
+    }
+
+    /// Ends a posted receive.
+    #[inline(always)]
+    pub(super) fn end_recv(&mut self, id: OpId, result: Result<()>) {
+        let (peer, post) = (self.ops[id].peer, self.ops[id].post);
         self.peers[peer].landings.remove(post as usize);
         self.end(id, result);
         self.post_receives(peer);
+    }
+}
+
+impl<B: Backend> Peer<B> {
+    #[inline]
+    fn can_post(&self) -> bool {
+        self.landings.len() < MAX_ADVERTISED && self.is_open() && !self.is_closing()
     }
 }

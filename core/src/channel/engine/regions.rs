@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::keys::{Pieces, Registered};
+use super::keys::Registered;
+use super::layout::Layout;
 use super::one_sided::check_range;
-use super::op::{Layout, Op, Reach, Role, State};
+use super::op::{Op, Role, State};
 use super::{Engine, OpId, Owner, PeerIndex, Timer};
 use crate::backend::Span;
 use crate::backend::verbs::Access;
 use crate::channel::error::text;
-use crate::channel::wire::{Frame, Service, Tag, Terms, Written};
+use crate::channel::wire::{Announcement, Frame, Service, Tag, Terms, Written};
 use crate::channel::{Descriptor, Error, Lane, Result, Rights};
 use crate::memory::{Buffer, Intent, MemoryKind};
 use crate::{Backend, Host};
@@ -127,23 +128,21 @@ impl<B: Backend> Engine<B> {
             return self.accuse(peer, "it asked for an access that its lease does not allow");
         };
         exposed.users += 1;
-        let mut op = Op::new(Role::Other, State::Draining, Owner::Nobody);
+        let (id, op) = (self.ops).add(Role::Other, State::Draining, Owner::Nobody);
         op.keep(exposed.hold.hold(), false);
         let spans = (service.ranges.iter()).map(|&(at, len)| exposed.span.slice(at, len));
         op.set_layout(Layout::scattered(spans));
-        (op.tag, op.region, op.ready) = (service.tag, Some(service.region), true);
-        op.announcement = Some(Box::new(service.announcement));
-        let id = self.insert_for(peer, op);
-        match intent {
-            Intent::Write => self.start_recv(id),
-            Intent::Read => self.start_send(id),
-        };
+        (op.tag, op.intent, op.ready) = (service.tag, intent, true);
+        op.extras_mut().region = Some(service.region);
+        self.adopt(id, peer, service.announcement);
+        self.start_transfer(id);
     }
 
-    fn insert_for(&mut self, peer: PeerIndex, mut op: Op<B>) -> OpId {
-        op.peer = Some(peer);
+    /// Makes an operation of the engine's own the peer's, to be announced when it succeeds.
+    fn adopt(&mut self, id: OpId, peer: PeerIndex, announcement: Announcement) {
+        self.ops[id].peer = peer;
+        self.ops[id].extras_mut().announcement = Some(announcement);
         self.peers[peer].ops += 1;
-        self.ops.insert(op)
     }
 
     pub(super) fn on_written(&mut self, peer: PeerIndex, written: Box<Written>) {
@@ -153,6 +152,7 @@ impl<B: Backend> Engine<B> {
     }
 
     /// One batch of a write has landed. `written_by` has the bit of its NIC.
+    #[inline(never)]
     pub(super) fn batch_arrived(&mut self, peer: PeerIndex, serial: u32, written_by: u8) {
         let arrival = self.peers[peer].arrivals.entry(serial).or_default();
         arrival.batches += 1;
@@ -170,30 +170,25 @@ impl<B: Backend> Engine<B> {
         else {
             return;
         };
-        let mut op = Op::new(Role::Other, State::Draining, Owner::Nobody);
+        let (id, op) = (self.ops).add(Role::Other, State::Draining, Owner::Nobody);
         // A region that has gone since was flushed as it went.
         if let Some(exposed) = self.regions.get_mut(&written.region)
             && written.probe < exposed.span.len
         {
             exposed.users += 1;
-            op.region = Some(written.region);
-            exposed.prepare_flush(&mut op, written.probe, arrival.written_by);
+            op.extras_mut().region = Some(written.region);
+            exposed.prepare_flush(op, written.probe, arrival.written_by);
         }
         arrivals.remove(&serial);
-        op.announcement = Some(Box::new(written.announcement));
-        let id = self.insert_for(peer, op);
+        self.adopt(id, peer, written.announcement);
         self.make_visible(id);
         self.end(id, Ok(()));
     }
 
     pub fn revoke(&mut self, region: u64, buffer: Buffer<B>) -> OpId {
-        let mut op = Op::new(
-            Role::Other,
-            State::AwaitingRelease(region),
-            Owner::Handle(None),
-        );
+        let (id, op) = (self.ops).add(Role::Other, State::AwaitingRelease, Owner::Handle);
         op.keep(buffer, true);
-        let id = self.ops.insert(op);
+        op.extras_mut().awaited = region;
         let Some(exposed) = self.regions.get_mut(&region) else {
             // The endpoint has closed.
             self.end(id, Ok(()));
@@ -235,8 +230,7 @@ impl<B: Backend> Engine<B> {
         let exposed = self.regions.remove(&region).expect("it is there");
         if exposed.lent_for_writing {
             // Writes without a notice have not been flushed.
-            let every_nic = (0..self.ports.len()).fold(0, |bits, nic| bits | 1 << nic);
-            exposed.prepare_flush(&mut self.ops[id], 0, every_nic);
+            exposed.prepare_flush(&mut self.ops[id], 0, u8::MAX);
         }
         drop(exposed);
         self.make_visible(id);
@@ -248,9 +242,9 @@ impl<B: Backend> Exposed<B> {
     /// Gives an operation what [`Engine::make_visible`] needs for this region.
     fn prepare_flush(&self, op: &mut Op<B>, probe: u64, written_by: u8) {
         if let Some(registered) = &self.registered {
-            op.reach = Reach::Direct(Pieces::one(self.span.slice(probe, 1), registered.keys));
+            (op.pieces).set_one(self.span.slice(probe, 1), registered.keys);
             (op.memory, op.written_by) = (self.hold.kind(), written_by);
-            op.pins.push(Arc::clone(registered));
+            op.extras_mut().pins.push(Arc::clone(registered));
         }
     }
 }

@@ -9,47 +9,61 @@
 //! | `Pushing` | all bytes are delivered, and confirmed if the post says so | ended |
 //! | any but `AwaitingPull` | either side gives up, and no byte has been issued | ended |
 
-use smallvec::SmallVec;
+use std::collections::VecDeque;
 
 use super::lane::Cargo;
 use super::matching::Half;
-use super::op::{Reach, Role, State};
-use super::{Engine, OpId, Owner, PeerIndex, Status, Submission};
+use super::op::{Reach, State};
+use super::{Engine, OpId, PeerIndex};
 use crate::Backend;
 use crate::channel::error::text;
-use crate::channel::wire::{Frame, Grant, Outcome, Post, Tag};
+use crate::channel::wire::{Flags, Frame, Grant, Kind, Outcome, Post, Tag};
 use crate::channel::{Error, MAX_ADVERTISED, Result};
-use crate::memory::{Intent, MemoryKind};
 
-/// A receive of the peer's, from its post until no frame about it is expected.
+/// The place for a receive of the peer's, which has it from its post until no frame about it is
+/// expected.
+#[derive(Default)]
 pub(super) struct Posted {
+    in_use: bool,
     tag: Tag,
     len: u64,
-    pub memory: MemoryKind,
-    may_pull: bool,
-    confirm: bool,
-    /// What is left of its grants, oldest first.
-    grants: SmallVec<[Grant; 1]>,
+    pub memory: Kind,
+    flags: Flags,
+    /// What is left of its oldest grant, which is empty if there is none.
+    pub grant: Grant,
+    later_grants: VecDeque<Grant>,
     send: Option<OpId>,
 }
 
-impl<B: Backend> Engine<B> {
+impl Posted {
+    /// Takes the start off the oldest grant.
     #[inline]
-    pub fn send(&mut self, status: &Status, submission: Submission<B>, owner: Owner) -> OpId {
-        match self.submit(status, submission, Role::Send, owner) {
-            Ok(id) => self.start_send(id),
-            Err(id) => id,
+    fn use_up(&mut self, len: u64) {
+        self.grant.len -= len;
+        self.grant.place.address = self.grant.place.address.wrapping_add(len);
+        if self.grant.len == 0
+            && let Some(next) = self.later_grants.pop_front()
+        {
+            self.grant = next;
         }
     }
 
     #[inline]
-    pub(super) fn start_send(&mut self, id: OpId) -> OpId {
-        let op = &mut self.ops[id];
-        (op.state, op.intent) = (State::AwaitingPost, Intent::Read);
-        let (peer, tag) = (op.peer(), op.tag);
+    fn vacate(&mut self) {
+        (self.in_use, self.send) = (false, None);
+    }
+}
+
+impl<B: Backend> Engine<B> {
+    #[inline]
+    pub(super) fn start_send(&mut self, id: OpId) {
         self.watch_streams(id);
-        self.pair(peer, tag, Half::Send(id));
-        id
+        let op = &mut self.ops[id];
+        op.state = State::AwaitingPost;
+        let peer = op.peer;
+        if let Some((id, post)) = self.peers[peer].matcher.pair(op.tag, Half::Send(id)) {
+            self.on_paired(peer, id, post);
+        }
     }
 
     /// Lets a send start at once if its post has come but has not been polled.
@@ -61,132 +75,143 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    #[inline]
-    pub(super) fn on_post(&mut self, peer: PeerIndex, post: Post) {
-        let (posts, index) = (&mut self.peers[peer].posts, post.id as usize);
-        if index >= posts.len() && index < 2 * MAX_ADVERTISED {
-            posts.resize_with(index + 1, || None);
+    #[inline(always)]
+    pub(super) fn on_post(&mut self, index: PeerIndex, post: &Post) {
+        let (peer, number) = (&mut self.peers[index], post.id as usize);
+        if peer.is_closing() {
+            return;
+        } else if number >= peer.posts.len() && number < 2 * MAX_ADVERTISED {
+            peer.posts.resize_with(number + 1, Posted::default);
         }
-        let Some(place @ None) = posts.get_mut(index) else {
-            return self.accuse(peer, "a receive's number is in use or too large");
+        let Some(posted) = peer.posts.get_mut(number).filter(|posted| !posted.in_use) else {
+            return self.accuse(index, "a receive's number is in use or too large");
         };
-        *place = Some(Posted {
-            tag: post.tag,
-            len: post.len,
-            memory: post.memory,
-            may_pull: post.may_pull,
-            confirm: post.confirm,
-            grants: post
-                .grant
-                .map_or_else(SmallVec::new, |grant| [grant].into()),
-            send: None,
-        });
-        self.pair(peer, post.tag, Half::Post(post.id));
+        (posted.in_use, posted.tag, posted.len) = (true, post.tag, post.len);
+        (posted.memory, posted.flags) = (post.memory, post.flags);
+        posted.grant = Grant {
+            landing: post.id,
+            len: if post.flags.contains(Flags::GRANTED) {
+                post.len
+            } else {
+                0
+            },
+            place: post.place,
+        };
+        posted.later_grants.clear();
+        if let Some((id, post)) = peer.matcher.pair(post.tag, Half::Post(post.id)) {
+            self.on_paired(index, id, post);
+        }
     }
 
     /// `None` for a frame that has crossed the transfer's end.
-    #[inline]
-    pub(super) fn posted(&mut self, peer: PeerIndex, post: u32) -> Option<&mut Posted> {
-        self.peers[peer].posts.get_mut(post as usize)?.as_mut()
+    fn posted(&mut self, peer: PeerIndex, post: u32) -> Option<&mut Posted> {
+        (self.peers[peer].posts.get_mut(post as usize)).filter(|posted| posted.in_use)
     }
 
+    /// The post of a send that is paired.
     #[inline]
     pub(super) fn post_of(&mut self, id: OpId) -> &mut Posted {
         let op = &self.ops[id];
-        (self.posted(op.peer(), op.post)).expect("the send is paired")
+        &mut self.peers[op.peer].posts[op.post as usize]
     }
 
-    #[inline]
-    fn pair(&mut self, peer: PeerIndex, tag: Tag, half: Half) {
-        let Some((id, post)) = self.peers[peer].matcher.pair(tag, half) else {
-            return;
-        };
-        self.ops[id].post = post;
-        let posted = self.post_of(id);
+    #[inline(never)]
+    fn on_paired(&mut self, peer: PeerIndex, id: OpId, post: u32) {
+        let (op, peer) = (&mut self.ops[id], &mut self.peers[peer]);
+        let closing = peer.is_closing();
+        let posted = &mut peer.posts[post as usize];
         posted.send = Some(id);
-        let (expected, confirm) = (posted.len, posted.confirm);
-        let op = &mut self.ops[id];
-        (op.state, op.confirm) = (State::AwaitingStream, confirm);
-        let sent = op.len;
-        if sent == expected {
-            self.advance(id);
-        } else {
+        (op.state, op.post) = (State::AwaitingStream, post);
+        op.confirm = posted.flags.contains(Flags::CONFIRM);
+        let (sent, expected) = (op.len, posted.len);
+        if sent != expected {
             let error = Error::LengthMismatch { sent, expected };
             self.end_unmoved(id, Outcome::Mismatch { sent }, Err(error));
+        } else if op.ready && !closing {
+            self.start_moving(id);
         }
     }
 
-    #[inline]
     pub(super) fn advance_send(&mut self, id: OpId) {
-        let op = &self.ops[id];
-        if op.state == State::AwaitingStream {
-            if !op.ready {
-                return;
-            } else if op.len == 0 {
-                return self.end_unmoved(id, Outcome::Done, Ok(()));
-            }
-            let (peer, post) = (op.peer(), op.post);
-            if self.post_of(id).may_pull && self.offer(id) {
-                self.ops[id].state = State::AwaitingPull;
-                return;
-            }
-            self.ops[id].state = State::Pushing;
-            if self.post_of(id).grants.is_empty() {
-                self.tell(peer, &Frame::Ask { id: post });
-            }
+        match self.ops[id].state {
+            State::AwaitingStream if self.ops[id].ready => self.start_moving(id),
+            State::Pushing => self.push(id),
+            _ => {}
         }
-        self.push(id);
+    }
+
+    #[inline(always)]
+    fn start_moving(&mut self, id: OpId) {
+        let op = &mut self.ops[id];
+        let (peer, post) = (op.peer, op.post);
+        let flags = self.peers[peer].posts[post as usize].flags;
+        op.state = State::Pushing;
+        if op.len == 0 {
+            self.end_unmoved(id, Outcome::Done, Ok(()));
+        } else if flags.intersects(Flags::GRANTED | Flags::GRANTING) {
+            self.push(id);
+        } else if flags.contains(Flags::MAY_PULL) && self.offer(id) {
+            self.ops[id].state = State::AwaitingPull;
+        } else {
+            self.tell(peer, &Frame::Ask { id: post });
+        }
     }
 
     /// Issues as many bytes as there are grants and staging memory for.
-    #[inline]
+    #[inline(never)]
     fn push(&mut self, id: OpId) {
-        while self.ops[id].issued < self.ops[id].len {
-            let Some(&grant) = self.post_of(id).grants.first() else {
+        loop {
+            let op = &mut self.ops[id];
+            let posted = &mut self.peers[op.peer].posts[op.post as usize];
+            if op.issued == op.len || posted.send != Some(id) || posted.grant.len == 0 {
                 return;
-            };
-            if matches!(self.ops[id].reach, Reach::Undecided)
-                && let Err(reason) = self.choose_push_lane(id, &grant)
+            } else if op.reach == Reach::Undecided
+                && let Err(reason) = self.choose_push_lane(id)
             {
-                let error = Error::LaneUnavailable {
-                    reason: text(&reason),
-                };
-                return self.end_unmoved(id, Outcome::NoLane { reason }, Err(error));
+                return self.refuse_send(id, reason);
             }
-            let Some(len) = self.issue(id, &grant) else {
-                return;
-            };
-            self.ops[id].issued += len;
-            let grants = &mut self.post_of(id).grants;
-            if len == grant.len {
-                grants.remove(0);
-            } else {
-                grants[0].len -= len;
-                grants[0].place.address = grant.place.address.wrapping_add(len);
+            let Some(len) = self.issue(id) else { return };
+            let op = &mut self.ops[id];
+            let posted = &mut self.peers[op.peer].posts[op.post as usize];
+            op.issued += len;
+            if op.issued == op.len && !op.confirm {
+                return posted.vacate();
             }
-        }
-        if !self.ops[id].confirm {
-            self.forget_post(id);
+            posted.use_up(len);
         }
     }
 
+    #[cold]
+    fn refuse_send(&mut self, id: OpId, reason: String) {
+        let error = Error::LaneUnavailable {
+            reason: text(&reason),
+        };
+        self.end_unmoved(id, Outcome::NoLane { reason }, Err(error));
+    }
+
     /// The lane has got some of a send's bytes to the peer.
-    #[inline]
+    #[inline(always)]
     pub(super) fn delivered(&mut self, cargo: &Cargo) {
         let op = &mut self.ops[cargo.op];
         op.moved += cargo.source.len;
         if op.moved == op.len && !op.confirm && op.state == State::Pushing {
-            self.end(cargo.op, Ok(()));
+            // The cargo still holds it.
+            op.state = State::Draining;
         }
         self.unload(cargo);
     }
 
     pub(super) fn on_grant(&mut self, peer: PeerIndex, post: u32, grant: Grant) {
-        if let Some(posted) = self.posted(peer, post) {
-            posted.grants.push(grant);
-            if let Some(id) = posted.send {
-                self.advance(id);
-            }
+        let Some(posted) = self.posted(peer, post) else {
+            return;
+        };
+        if grant.len == 0 || posted.later_grants.len() >= MAX_ADVERTISED {
+            return self.accuse(peer, "a grant is empty, or one too many");
+        }
+        posted.later_grants.push_back(grant);
+        posted.use_up(0);
+        if let Some(id) = posted.send {
+            self.advance(id);
         }
     }
 
@@ -195,10 +220,10 @@ impl<B: Backend> Engine<B> {
         let Some(posted) = self.posted(peer, post) else {
             return;
         };
-        posted.may_pull = false;
+        posted.flags.remove(Flags::MAY_PULL);
         if let Some(id) = (posted.send).filter(|&id| self.ops[id].state == State::AwaitingPull) {
             self.ops[id].state = State::AwaitingStream;
-            match self.ops[id].gave_up.clone() {
+            match self.ops[id].gave_up() {
                 Some(error) => self.cancel_send(id, error),
                 None => self.advance(id),
             }
@@ -221,7 +246,7 @@ impl<B: Backend> Engine<B> {
             }
             Some((None, tag)) => {
                 self.peers[peer].matcher.remove(tag, Half::Post(post));
-                self.peers[peer].posts[post as usize] = None;
+                self.peers[peer].posts[post as usize].vacate();
                 let (id, outcome) = (post, Outcome::Cancelled);
                 self.tell(peer, &Frame::SendEnded { id, outcome });
             }
@@ -231,7 +256,7 @@ impl<B: Backend> Engine<B> {
 
     pub(super) fn cancel_send(&mut self, id: OpId, error: Error) {
         let op = &self.ops[id];
-        let peer = op.peer();
+        let peer = op.peer;
         match op.state {
             State::AwaitingPost => {
                 self.peers[peer].matcher.remove(op.tag, Half::Send(id));
@@ -249,10 +274,11 @@ impl<B: Backend> Engine<B> {
     }
 
     /// Ends a paired send, and with it the receive.
+    #[inline(never)]
     fn end_unmoved(&mut self, id: OpId, outcome: Outcome, result: Result<()>) {
         let op = &self.ops[id];
         self.tell(
-            op.peer(),
+            op.peer,
             &Frame::SendEnded {
                 id: op.post,
                 outcome,
@@ -263,9 +289,10 @@ impl<B: Backend> Engine<B> {
     }
 
     /// Frees the number of a paired send's post, unless that has been done.
-    #[inline]
     pub(super) fn forget_post(&mut self, id: OpId) {
-        let op = &self.ops[id];
-        self.peers[op.peer()].posts[op.post as usize].take_if(|posted| posted.send == Some(id));
+        let posted = self.post_of(id);
+        if posted.send == Some(id) {
+            posted.vacate();
+        }
     }
 }

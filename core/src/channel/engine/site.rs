@@ -5,16 +5,16 @@ use super::rdma::{Flush, Port};
 use crate::channel::error::text;
 use crate::channel::wire::About;
 use crate::channel::{Config, Error, Lane, MAX_NICS, Result};
-use crate::nic::Nic;
 use crate::topology::{Device, PathType};
 use crate::viability::{Settings, Viability};
 use crate::{Backend, Gpu, Host};
 
-pub(super) struct Site<B: Backend> {
+pub(super) struct Site {
     pub about: About,
-    pub nics: Vec<Nic<B>>,
     /// Why the NICs do not reach the GPU's memory.
     pub no_gdr: Option<Reason>,
+    /// The GPU whose memory they do reach.
+    pub gdr_gpu: Option<usize>,
     pub flush: Flush,
     bar1_budget: Option<u64>,
 }
@@ -23,9 +23,9 @@ fn bad_config(error: impl ToString) -> Error {
     Error::Config(text(error))
 }
 
-impl<B: Backend> Site<B> {
+impl Site {
     #[track_caller]
-    pub fn survey(backend: &B, config: &Config) -> Result<(Self, Vec<Port<B>>)> {
+    pub fn survey<B: Backend>(backend: &B, config: &Config) -> Result<(Self, Vec<Port<B>>)> {
         let wanted = config.rails.unwrap_or(1).max(config.nics.len());
         if config.rails == Some(0) || wanted > MAX_NICS {
             return Err(bad_config(format!(
@@ -40,8 +40,8 @@ impl<B: Backend> Site<B> {
                 lane: config.lane,
                 require_gdr: config.require_gdr,
             },
-            nics: Vec::new(),
             no_gdr: Some(ASKED_FOR.into()),
+            gdr_gpu: None,
             flush: Flush::None,
             bar1_budget: None,
         };
@@ -55,12 +55,13 @@ impl<B: Backend> Site<B> {
             Some(Lane::Tcp) => Vec::new(),
             _ => site.open_ports(backend, config)?,
         };
+        site.gdr_gpu = config.gpu.filter(|_| site.no_gdr.is_none());
         site.check_required(config)?;
         Ok((site, ports))
     }
 
     #[track_caller]
-    fn open_ports(&mut self, backend: &B, config: &Config) -> Result<Vec<Port<B>>> {
+    fn open_ports<B: Backend>(&mut self, backend: &B, config: &Config) -> Result<Vec<Port<B>>> {
         let settings = Settings {
             nics: config.nics.iter().take(1).cloned().collect(),
             nic: config.nic,
@@ -93,8 +94,7 @@ impl<B: Backend> Site<B> {
                 Err(error) => return Err(error),
             }
         }
-        self.nics = ports.iter().map(|port| port.nic.clone()).collect();
-        self.about.ports = self.nics.iter().map(Nic::port_address).collect();
+        self.about.ports = ports.iter().map(|port| port.nic.port_address()).collect();
         if ports.is_empty() {
             (self.no_gdr).get_or_insert_with(|| self.about.no_ports.clone().into());
         }
@@ -106,7 +106,7 @@ impl<B: Backend> Site<B> {
         let by_gdr = config.require_gdr || config.lane == Some(Lane::Gdr);
         let reason = match &self.no_gdr {
             Some(reason) if by_gdr && config.gpu.is_some() => reason.as_ref(),
-            _ if by_rdma && self.nics.is_empty() => &self.about.no_ports,
+            _ if by_rdma && self.about.ports.is_empty() => &self.about.no_ports,
             _ => return Ok(()),
         };
         Err(Error::LaneUnavailable {

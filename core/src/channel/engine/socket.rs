@@ -5,7 +5,7 @@ use super::lane::{Arriving, Streaming};
 use super::{Engine, PeerIndex};
 use crate::backend::{DeviceError, Result};
 use crate::channel::Refusal;
-use crate::channel::wire::{self, Frame, MAX_FRAME_BYTES, MAX_GREETING_BYTES, VERSION};
+use crate::channel::wire::{self, Frame, MAX_GREETING_BYTES, VERSION};
 use crate::{Backend, Host};
 
 /// The most that one `recv` puts in an inbox.
@@ -177,20 +177,12 @@ impl<B: Backend> Engine<B> {
                     self.refused(peer, Refusal::Version { ours, theirs });
                 }
             }
+        } else if open {
+            return self.take_frame(peer, bytes);
         } else {
-            let limit = if open {
-                MAX_FRAME_BYTES
-            } else {
-                MAX_GREETING_BYTES
-            };
-            match Frame::decode(bytes, limit)? {
+            match Frame::decode(bytes, MAX_GREETING_BYTES)? {
                 None => return Ok(false),
-                Some(frame) if !open => self.on_answer(peer, frame),
-                Some(Frame::Data { landing, len }) => {
-                    let left = u64::from(len);
-                    connection.arriving = (left > 0).then_some(Arriving { landing, left });
-                }
-                Some(frame) => self.on_frame(peer, frame),
+                Some(frame) => self.on_answer(peer, frame),
             }
         }
         Ok(true)
@@ -217,7 +209,7 @@ impl<B: Backend> Engine<B> {
         self.attend(peer);
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn write_socket(&mut self, index: PeerIndex) {
         let peer = &mut self.peers[index];
         let carries_all = peer.rails.is_empty() && peer.is_open() && peer.talks();

@@ -13,7 +13,6 @@ use super::recv::Window;
 use super::{Engine, OpId, PeerIndex};
 use crate::backend::Span;
 use crate::backend::host::Memlock;
-use crate::channel::wire::Grant;
 use crate::channel::{Error, Result};
 use crate::memory::{Buffer, MemoryKind, Stream};
 use crate::{Backend, Gpu, Host};
@@ -118,7 +117,7 @@ impl<B: Backend> Engine<B> {
 
     /// A slot that holds the operation. With `None`, it is advanced again when there is one.
     pub(super) fn take_slot(&mut self, id: OpId, way: Way) -> Option<Slot> {
-        let peer = self.ops[id].peer();
+        let peer = self.ops[id].peer;
         if let Err(error) = self.prepare_staging(peer) {
             self.fail(peer, error);
             return None;
@@ -143,12 +142,13 @@ impl<B: Backend> Engine<B> {
         None
     }
 
+    #[inline(never)]
     pub(super) fn return_slot(&mut self, id: OpId, slot: Slot) {
-        let peer = self.ops[id].peer();
+        let peer = self.ops[id].peer;
         self.staging.free[slot.way as usize] |= 1 << slot.index;
         self.peers[peer].shares[slot.way as usize].held -= 1;
         self.note_starved(peer, slot.way);
-        self.release(id, Ok(()));
+        self.release(id);
     }
 
     fn note_starved(&mut self, peer: PeerIndex, way: Way) {
@@ -171,6 +171,7 @@ impl<B: Backend> Engine<B> {
         }
     }
 
+    #[inline(never)]
     fn feed(&mut self, peer: PeerIndex, way: Way) {
         let Some(entry) = self.peers.get_mut(peer) else {
             return;
@@ -187,17 +188,19 @@ impl<B: Backend> Engine<B> {
     }
 
     /// Starts a send's next bytes on their way into a slot, and counts them.
-    pub(super) fn stage(&mut self, id: OpId, grant: &Grant) -> Option<u64> {
+    #[inline(never)]
+    pub(super) fn stage(&mut self, id: OpId) -> Option<u64> {
+        let grant = self.post_of(id).grant;
         let slot = self.take_slot(id, Way::Out)?;
         let (span, keys) = self.staging.memory(slot);
         let op = &self.ops[id];
-        let limit = self.peers[op.peer()].ways.chunk_bytes.min(span.len);
+        let limit = self.peers[op.peer].ways.chunk_bytes.min(span.len);
         let source = span.slice(0, limit.min(grant.len).min(op.len - op.issued));
         let runs = op.layout.runs(op.issued, source.len);
         let copies = runs
             .map(|(at, run)| (source.slice(at, run.len), run))
             .collect();
-        let cargo = Cargo::new(id, source, &keys, grant, Some(slot));
+        let cargo = Cargo::new(id, source, &keys, &grant, Some(slot));
         self.counters.bytes_staged += source.len;
         self.copy(op.memory, Way::Out, copies, Copied::IntoStaging(cargo));
         Some(source.len)
@@ -217,7 +220,7 @@ impl<B: Backend> Engine<B> {
 
     /// Makes copies, each a target and a source, with the GPU of `by` or else with the CPU.
     pub(super) fn copy(&mut self, by: MemoryKind, way: Way, copies: Copies, copied: Copied) {
-        let peer = self.ops[copied.op()].peer();
+        let peer = self.ops[copied.op()].peer;
         self.peers[peer].copies += 1;
         let MemoryKind::Gpu(gpu) = by else {
             for (target, source) in copies {
@@ -252,7 +255,7 @@ impl<B: Backend> Engine<B> {
     /// A copy has failed. Only ending the channel stops a transfer in the middle.
     fn spoil(&mut self, id: OpId, error: Error) {
         self.ops[id].spoiled = true;
-        self.fail(self.ops[id].peer(), error);
+        self.fail(self.ops[id].peer, error);
     }
 
     fn copy_stream(&mut self, gpu: usize, way: Way) -> Result<Stream<B>> {
@@ -266,7 +269,7 @@ impl<B: Backend> Engine<B> {
     }
 
     pub(super) fn copied(&mut self, copied: Copied, result: Result<()>) {
-        let peer = self.ops[copied.op()].peer();
+        let peer = self.ops[copied.op()].peer;
         self.peers[peer].copies -= 1;
         self.attend_if_closing(peer);
         if let Err(error) = result {

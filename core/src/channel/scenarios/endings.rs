@@ -3,26 +3,8 @@
 use std::time::Duration;
 
 use super::side::{Gate, Side, holds};
-use crate::channel::{Error, Event, Transfer};
+use crate::channel::{Error, Transfer};
 use crate::{Backend, Pattern};
-
-/// The first peer sends, and the second receives.
-fn start<B: Backend>(side: &Side<B>, len: u64, seed: u64) -> Transfer<B> {
-    match side.is_first() {
-        true => side.send(len, seed),
-        false => side.recv(len),
-    }
-}
-
-/// Makes progress until the channel is gone, and returns why.
-fn wait_until_gone<B: Backend>(side: &Side<B>) -> Error {
-    loop {
-        let deadline = side.after(side.part.config.timeout);
-        if let Event::Gone { error, .. } = side.endpoint.wait_event(deadline).unwrap() {
-            return error;
-        }
-    }
-}
 
 /// The error that a channel ends with when the first peer closes it.
 #[track_caller]
@@ -39,7 +21,7 @@ pub fn an_unpaired_operation_is_cancelled_as_if_never_submitted<B: Backend>(
 ) -> Option<()> {
     for sender_cancels in [true, false] {
         if sender_cancels == side.is_first() {
-            let transfer = start(side, 4000, 9);
+            let transfer = side.start(4000, 9);
             side.linger(Duration::from_millis(2));
             transfer.cancel();
             let failed = transfer.wait().unwrap_err();
@@ -87,7 +69,7 @@ pub fn a_cancellation_that_races_the_bytes_agrees_at_both_ends<B: Backend>(
 ) -> Option<()> {
     side.exchange(&side.channel);
     for round in 0..8 {
-        let transfer = start(side, 1 << (3 * round), round);
+        let transfer = side.start(1 << (3 * round), round);
         side.linger(Duration::from_micros(round % 3 * 20));
         transfer.cancel();
         let succeeded = match transfer.wait() {
@@ -125,7 +107,7 @@ pub fn closing_fails_what_is_pending_and_returns_the_buffers<B: Backend>(
     } else {
         assert_eq!(side.message(), b"last words");
     }
-    check_closed_by_first(side, &wait_until_gone(side));
+    check_closed_by_first(side, &side.wait_until_gone());
     for transfer in unpaired.into_iter().chain([side.send(300, 5)]) {
         let failed = transfer.wait().unwrap_err();
         check_closed_by_first(side, &failed.error);
@@ -158,14 +140,14 @@ pub fn closing_in_mid_transfer_returns_quiet_buffers<B: Backend>(side: &Side<B>)
         buffer
     };
     let buffers = [(received, other), (sent, own)].map(take_back);
-    wait_until_gone(side);
+    side.wait_until_gone();
     side.swap(b"quiet");
     buffers.iter().for_each(|buffer| holds(buffer, 3));
     Some(())
 }
 
 pub fn a_side_may_close_as_soon_as_it_is_done<B: Backend>(side: &Side<B>) -> Option<()> {
-    let transfers = [0, 1 << 20, 8].map(|len| start(side, len, 1));
+    let transfers = [0, 1 << 20, 8].map(|len| side.start(len, 1));
     let buffers = transfers.map(|transfer| transfer.wait().unwrap());
     side.channel.close();
     buffers.iter().for_each(|buffer| holds(buffer, 1));
@@ -178,7 +160,7 @@ pub fn a_closed_channel_opens_again<B: Backend>(side: &Side<B>) -> Option<()> {
     if side.is_first() {
         side.channel.close();
     }
-    wait_until_gone(side);
+    side.wait_until_gone();
     side.exchange(&side.endpoint.channel(&side.peer));
     assert!(side.channel.error().is_some());
     Some(())

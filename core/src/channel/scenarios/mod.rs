@@ -13,7 +13,7 @@ mod upstream;
 use super::{Config, Lane};
 use crate::Backend;
 use crate::memory::MemoryKind;
-use side::Side;
+pub use side::{Gate, Side, holds, slow_down};
 
 /// Calls the macro `$with` on the name of each scenario, to make a test of it.
 #[macro_export]

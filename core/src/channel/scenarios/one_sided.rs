@@ -101,9 +101,11 @@ pub fn a_write_follows_its_stream_and_its_notice_follows_its_bytes<B: Backend>(
         let notice = Notice::message("layer 0");
         let write = (side.channel).write(&region, &theirs, whole(LEN), notice, &stream);
         write.wait().unwrap();
+        assert_eq!(side.message(), b"got it");
     } else {
         assert_eq!(side.message(), b"layer 0");
         stretch_holds(&mut region, 0, LEN, 4, 0);
+        side.channel.notify(b"got it").unwrap();
     }
     side.meet();
     Some(())
@@ -121,9 +123,11 @@ pub fn a_region_is_exposed_after_its_streams<B: Backend>(side: &Side<B>) -> Opti
     if side.is_first() {
         let read = side.channel.read(&region, &theirs, whole(4096), None);
         read.wait().unwrap();
-        stretch_holds(&mut region, 0, 4096, 6, 0);
     }
     side.meet();
+    stream.synchronize().unwrap();
+    side.meet();
+    stretch_holds(&mut region, 0, 4096, 6, 0);
     Some(())
 }
 

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use super::Part;
 use crate::backend::gpu::{Condition, Kernel};
-use crate::channel::{Address, Channel, Descriptor, Endpoint, Event, Region, Transfer};
+use crate::channel::{Address, Channel, Descriptor, Endpoint, Error, Event, Region, Transfer};
 use crate::memory::{Buffer, MemoryKind, Stream};
 use crate::{Backend, Gpu, Host, Pattern, Time};
 
-/// One peer, with a channel to the other.
+/// One peer, with a channel to the other. Its methods panic on failure, as a test does.
+#[allow(missing_docs)]
 pub struct Side<'a, B: Backend> {
     pub backend: &'a B,
     pub part: Part,
@@ -19,6 +20,7 @@ pub struct Side<'a, B: Backend> {
 }
 
 impl<'a, B: Backend> Side<'a, B> {
+    /// Makes the endpoint, and swaps addresses with the other peer.
     pub fn open(backend: &'a B, part: Part, swap: &'a dyn Fn(Vec<u8>) -> Vec<u8>) -> Self {
         let endpoint = Endpoint::new(backend, part.config.clone()).unwrap();
         let peer = Address::from_bytes(&swap(endpoint.address().to_bytes())).unwrap();
@@ -48,6 +50,7 @@ impl<'a, B: Backend> Side<'a, B> {
         }
     }
 
+    /// See [`Part::first`].
     pub fn is_first(&self) -> bool {
         self.part.first
     }
@@ -57,6 +60,7 @@ impl<'a, B: Backend> Side<'a, B> {
         if self.is_first() { (1, 2) } else { (2, 1) }
     }
 
+    /// The time after `duration`.
     pub fn after(&self, duration: Duration) -> Time {
         self.backend.host().now() + duration
     }
@@ -86,6 +90,24 @@ impl<'a, B: Backend> Side<'a, B> {
         }
     }
 
+    /// Makes progress until the channel is gone, and returns why.
+    pub fn wait_until_gone(&self) -> Error {
+        loop {
+            let deadline = self.after(self.part.config.timeout);
+            if let Event::Gone { error, .. } = self.endpoint.wait_event(deadline).unwrap() {
+                return error;
+            }
+        }
+    }
+
+    /// The first peer sends a [`seeded`](Self::seeded) buffer, and the second receives it.
+    pub fn start(&self, len: u64, seed: u64) -> Transfer<B> {
+        match self.is_first() {
+            true => self.send(len, seed),
+            false => self.recv(len),
+        }
+    }
+
     /// Makes progress until the peer has got here too.
     pub fn meet(&self) {
         self.channel.notify(b"meet").unwrap();
@@ -97,26 +119,31 @@ impl<'a, B: Backend> Side<'a, B> {
         (self.swap)(bytes.to_vec())
     }
 
+    /// Swaps a region's descriptor for that of the peer's.
     pub fn swap_descriptors(&self, region: &Region<B>) -> Descriptor {
         let bytes = region.descriptor().to_bytes();
         self.channel.notify(&bytes).unwrap();
         Descriptor::from_bytes(&self.message()).unwrap()
     }
 
+    /// A buffer that nothing has written.
     pub fn blank(&self, len: u64) -> Buffer<B> {
         Buffer::new(self.backend, self.part.memory, len).unwrap()
     }
 
+    /// A buffer with a seed's pattern.
     pub fn seeded(&self, len: u64, seed: u64) -> Buffer<B> {
         let mut buffer = self.blank(len);
         buffer.fill(&Pattern::seeded(seed)).unwrap();
         buffer
     }
 
+    /// Sends a [`seeded`](Self::seeded) buffer.
     pub fn send(&self, len: u64, seed: u64) -> Transfer<B> {
         self.channel.send(self.seeded(len, seed), None)
     }
 
+    /// Receives into a [`blank`](Self::blank) buffer.
     pub fn recv(&self, len: u64) -> Transfer<B> {
         self.channel.recv(self.blank(len), None)
     }
@@ -130,6 +157,7 @@ impl<'a, B: Backend> Side<'a, B> {
         sent.wait().unwrap();
     }
 
+    /// A new stream, if there is a GPU.
     pub fn stream(&self) -> Option<Stream<B>> {
         Some(Stream::new(self.backend, self.part.gpu?).unwrap())
     }
@@ -146,6 +174,7 @@ impl<'a, B: Backend> Side<'a, B> {
     }
 }
 
+/// Panics unless the buffer holds a seed's pattern.
 #[track_caller]
 pub fn holds<B: Backend>(buffer: &Buffer<B>, seed: u64) {
     let wrong = buffer.compare(&Pattern::seeded(seed), 1).unwrap();
@@ -167,6 +196,7 @@ pub struct Gate<B: Backend> {
 }
 
 impl<B: Backend> Gate<B> {
+    /// Holds the work that the stream gets from now on.
     pub fn close(stream: &Stream<B>) -> Self {
         let flag = Buffer::from_slice(stream.backend(), MemoryKind::Pinned, &[0; 8]).unwrap();
         // SAFETY: the word is pinned and aligned, and `drop` keeps it until the wait has ended.

@@ -195,10 +195,7 @@ pub fn a_dropped_future_frees_nothing_early<B: Backend>(side: &Side<B>) -> Optio
     side.exchange(&side.channel);
     for sender_drops in [true, false] {
         let drops = sender_drops == side.is_first();
-        let start = || match side.is_first() {
-            true => side.send(LEN, 7),
-            false => side.recv(LEN),
-        };
+        let start = || side.start(LEN, 7);
         if drops {
             let poll = pin!(start()).poll(&mut Context::from_waker(Waker::noop()));
             assert!(poll.is_pending());

@@ -1,9 +1,13 @@
 //! What endpoints say to each other, and how it is cut into frames.
 //!
 //! A frame is a 32-bit little-endian length and a postcard body. `id` is the receiver's name for
-//! one of its receives.
+//! one of its receives. Only a [`Post`] has a form of its own.
+
+mod post;
 
 use serde::{Deserialize, Serialize};
+
+pub(super) use post::{Flags, Kind, Post};
 
 use super::{Lane, LaneChoice, MAX_NICS, PeerId, Refusal, Rights};
 use crate::backend::host::Identity;
@@ -18,12 +22,10 @@ pub(super) const MAX_GREETING_BYTES: usize = 16 << 10;
 /// The longest frame of a peer: enough for the most segments.
 pub(super) const MAX_FRAME_BYTES: usize = 64 << 20;
 
-/// Everything that a peer can say.
+/// Everything that a peer can say, but for a [`Post`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Frame {
     // From a receiver to the sender.
-    /// A receive exists. Receives of one tag are posted in the order of their submission.
-    Post(Post),
     /// Where the receive's next bytes may go.
     Grant { id: u32, grant: Grant },
     /// The receive is given up, unless its bytes have started to move. It lasts until answered.
@@ -39,7 +41,7 @@ pub(super) enum Frame {
     /// The sender is ready, and the post held no grant.
     Ask { id: u32 },
     /// Copy the bytes from here.
-    Offer { id: u32, offer: Box<Offer> },
+    Offer { id: u32, offer: Offer },
     /// The offer is cancelled, unless the copy has started.
     Retract { id: u32 },
     /// The receive is over with no byte moved.
@@ -102,7 +104,6 @@ impl Frame {
     }
 
     /// Appends the frame to a stream of them.
-    #[inline]
     pub(super) fn encode(&self, out: &mut Vec<u8>) {
         let start = out.len();
         out.extend_from_slice(&[0; 4]);
@@ -112,7 +113,6 @@ impl Frame {
     }
 
     /// Takes the first frame off `bytes`, if all of it has come.
-    #[inline]
     pub(super) fn decode(bytes: &mut &[u8], limit: usize) -> Result<Option<Self>, &'static str> {
         let Some((len, rest)) = bytes.split_first_chunk() else {
             return Ok(None);
@@ -160,21 +160,14 @@ pub(super) enum Tag {
     Read(u64),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Post {
-    pub id: u32,
-    pub tag: Tag,
-    pub len: u64,
-    pub memory: MemoryKind,
-    /// Whether the receiver would rather copy the bytes itself.
-    pub may_pull: bool,
-    /// Whether the send lasts until the receiver says that it has the bytes.
-    pub confirm: bool,
-    pub grant: Option<Grant>,
+impl Default for Tag {
+    fn default() -> Self {
+        Self::User(0)
+    }
 }
 
 /// Room for a receive's next `len` bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Grant {
     /// What the sender names in its immediates or data frames: the receive's `id`, or another
     /// number for staging memory.

@@ -1,1 +1,172 @@
+//! The parsers, on frames that are right, cut short, spoiled and random. `PROPTEST_CASES` sets how
+//! many of each.
 
+use proptest::prelude::*;
+
+use super::*;
+
+fn samples() -> Vec<Frame> {
+    let (id, region, reason) = (7, u64::MAX, "why".to_owned());
+    let about = About {
+        identity: Identity::default(),
+        ports: Vec::new(),
+        no_ports: reason.clone(),
+        lane: Some(Lane::Gdr),
+        require_gdr: true,
+    };
+    let announcement = Announcement {
+        count: Some((1, 2)),
+        message: Some(vec![3; 5]),
+    };
+    let run = Run {
+        export: Some(4),
+        at: 1 << 40,
+        tag: 0,
+        len: 9,
+    };
+    let (memory, runs) = (MemoryKind::Gpu(1), vec![run; 2]);
+    let (from, to, nonce, proof) = (PeerId(1), PeerId(2), 3, u128::MAX);
+    let (tag, ranges) = (Tag::Write(5), vec![(0, 1), (2, 3)]);
+    vec![
+        Frame::Grant {
+            id,
+            grant: Grant::default(),
+        },
+        Frame::Withdraw {
+            id,
+            outcome: Outcome::NoLane { reason },
+        },
+        Frame::SendEnded {
+            id,
+            outcome: Outcome::Mismatch { sent: 8 },
+        },
+        Frame::Offer {
+            id,
+            offer: Offer { memory, runs },
+        },
+        Frame::Serve(Box::new(Service {
+            region,
+            tag,
+            ranges,
+            announcement,
+        })),
+        Frame::Message(vec![0xff; 300]),
+        Frame::Data { landing: 1, len: 2 },
+        Frame::Hello(Box::new(Hello {
+            from,
+            to,
+            nonce,
+            proof,
+            about,
+        })),
+        Frame::RailDown {
+            rail: 1,
+            consumed: 2,
+        },
+        Frame::Goodbye { failure: None },
+    ]
+}
+
+fn encoded(frame: &Frame) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    frame.encode(&mut bytes);
+    bytes
+}
+
+/// Reads frames as the engine does, and checks that each takes bytes and survives another trip.
+fn parse(mut bytes: &[u8]) {
+    loop {
+        let before = bytes.len();
+        if Post::starts(bytes) {
+            let Ok(Some(post)) = Post::decode(&mut bytes) else {
+                return;
+            };
+            let mut again = Vec::new();
+            post.encode(MAX_NICS, &mut again);
+            assert_eq!(Post::decode(&mut &again[..]), Ok(Some(post)));
+        } else {
+            let Ok(Some(frame)) = Frame::decode(&mut bytes, MAX_FRAME_BYTES) else {
+                return;
+            };
+            assert_eq!(
+                Frame::decode(&mut &encoded(&frame)[..], MAX_FRAME_BYTES),
+                Ok(Some(frame))
+            );
+        }
+        assert!(bytes.len() < before);
+    }
+}
+
+#[test]
+fn a_frame_is_read_once_all_of_it_has_come() {
+    for frame in samples() {
+        let bytes = encoded(&frame);
+        assert!(!Post::starts(&bytes));
+        for len in 0..bytes.len() {
+            assert_eq!(Frame::decode(&mut &bytes[..len], MAX_FRAME_BYTES), Ok(None));
+        }
+        assert_eq!(
+            Frame::decode(&mut &bytes[..], MAX_FRAME_BYTES),
+            Ok(Some(frame))
+        );
+    }
+}
+
+#[test]
+fn a_frame_past_the_limit_is_refused_by_its_length_alone() {
+    let length = (MAX_GREETING_BYTES as u32 + 1).to_le_bytes();
+    assert!(Frame::decode(&mut &length[..], MAX_GREETING_BYTES).is_err());
+    assert!(!Post::starts(&(MAX_FRAME_BYTES as u32).to_le_bytes()));
+}
+
+#[test]
+fn a_preamble_is_refused_at_its_first_wrong_byte() {
+    assert!(decode_preamble(&mut &b"GET"[..]).is_err());
+    assert_eq!(decode_preamble(&mut &preamble()[..7]), Ok(None));
+    assert_eq!(decode_preamble(&mut &preamble()[..]), Ok(Some(VERSION)));
+}
+
+proptest! {
+    #[test]
+    fn a_post_keeps_its_fields_and_its_nics_keys(
+        (id, tag, len, address, keys) in any::<(u32, u64, u64, u64, [u32; MAX_NICS])>(),
+        (nics, gpu, flags) in (0..=MAX_NICS, 0..16usize, 0..16u8),
+    ) {
+        let mut post = Post {
+            id,
+            tag: [Tag::User, Tag::Write, Tag::Read][gpu % 3](tag),
+            len,
+            memory: MemoryKind::Gpu(gpu).into(),
+            flags: Flags::from_bits_retain(flags),
+            place: Place { address, keys: keys.map(RemoteKey) },
+        };
+        let mut bytes = Vec::new();
+        post.encode(nics, &mut bytes);
+        prop_assert!(Post::starts(&bytes));
+        for len in 4..bytes.len() {
+            prop_assert_eq!(Post::decode(&mut &bytes[..len]), Ok(None));
+        }
+        post.place.keys[nics..].fill(RemoteKey(0));
+        prop_assert_eq!(Post::decode(&mut &bytes[..]), Ok(Some(post)));
+        prop_assert_eq!(MemoryKind::from(post.memory), MemoryKind::Gpu(gpu));
+    }
+
+    #[test]
+    fn random_bytes_are_refused_or_read(body in prop::collection::vec(any::<u8>(), 0..200), kind in 0..32u8) {
+        parse(&body);
+        let _ = decode_preamble(&mut &body[..]);
+        for len in 0..body.len().min(48) {
+            parse(&[&(len as u32 + 1).to_le_bytes()[..], &[kind], &body].concat());
+        }
+    }
+
+    #[test]
+    fn spoiled_frames_are_refused_or_read(changes in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4)) {
+        for mut bytes in samples().iter().map(encoded) {
+            for (place, byte) in &changes {
+                *place.get_mut(&mut bytes) = *byte;
+            }
+            parse(&bytes);
+        }
+    }
+}

@@ -13,7 +13,7 @@ use std::borrow::Cow;
 pub(super) use pull::{Imports, Sharing};
 pub(super) use tcp::{Arriving, Streaming};
 
-use super::keys::{KeySet, Pieces};
+use super::keys::KeySet;
 use super::op::Reach;
 use super::rdma::Unit;
 use super::staging::Slot;
@@ -21,7 +21,7 @@ use super::{Engine, OpId, PeerIndex};
 use crate::Backend;
 use crate::backend::Span;
 use crate::backend::verbs::LocalKey;
-use crate::channel::wire::{Frame, Grant, Place};
+use crate::channel::wire::{Frame, Grant, Kind, Place};
 use crate::channel::{Lane, LaneChoice, MAX_NICS};
 use crate::memory::MemoryKind;
 
@@ -60,16 +60,16 @@ impl Cargo {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Use {
     pub outbound: bool,
-    pub source: MemoryKind,
-    pub target: MemoryKind,
+    pub source: Kind,
+    pub target: Kind,
     pub lane: Lane,
 }
 
 impl Use {
     /// The lane of NICs that reach both ends' memory.
     #[inline]
-    pub fn direct(outbound: bool, source: MemoryKind, target: MemoryKind) -> Self {
-        let gpu = is_gpu(source) || is_gpu(target);
+    pub fn direct(outbound: bool, source: Kind, target: Kind) -> Self {
+        let gpu = source.is_gpu() || target.is_gpu();
         Self {
             outbound,
             source,
@@ -82,14 +82,8 @@ impl Use {
 pub(super) const DIRECT: &str = "NICs reach the memory at both ends";
 pub(super) const ASKED_FOR: &str = "this lane was asked for";
 
-#[inline]
-fn is_gpu(memory: MemoryKind) -> bool {
-    matches!(memory, MemoryKind::Gpu(_))
-}
-
 impl<B: Backend> Engine<B> {
     /// Why NICs may not be given this memory, if that is known without trying.
-    #[inline]
     pub(super) fn bars_nics(&self, memory: MemoryKind) -> Option<Reason> {
         match memory {
             MemoryKind::Gpu(gpu) if Some(gpu) != self.config.gpu => {
@@ -100,46 +94,60 @@ impl<B: Backend> Engine<B> {
         }
     }
 
+    /// The usual outcome of [`choose_reach`](Self::choose_reach), where nothing has to be explained
+    /// or registered by the channel.
+    #[inline(always)]
+    fn reach_at_once(&mut self, id: OpId) -> bool {
+        let op = &self.ops[id];
+        let barred = matches!(op.memory, MemoryKind::Gpu(gpu) if Some(gpu) != self.site.gdr_gpu);
+        let direct = !barred && self.peers[op.peer].ways.direct && self.resolve_at_once(id);
+        if direct {
+            self.ops[id].reach = Reach::Direct;
+        }
+        direct
+    }
+
     /// Decides whether an operation's memory is staged, and returns why if it is.
     ///
     /// # Errors
     /// With that reason, if staging is forbidden.
-    #[inline]
     fn choose_reach(&mut self, id: OpId) -> Result<Option<Reason>, String> {
-        let op = &self.ops[id];
-        let (index, on_gpu) = (op.peer(), op.on_gpu());
+        let op = &mut self.ops[id];
+        let (index, on_gpu, memory) = (op.peer, op.on_gpu(), op.memory);
         let peer = &self.peers[index];
-        let direct = if peer.rails.is_empty() && on_gpu {
-            Err(peer.ways.no_rails.clone())
-        } else if peer.rails.is_empty() {
-            Ok(Pieces::default())
-        } else if peer.ways.lane == Some(Lane::StagedRdma) {
-            Err(ASKED_FOR.into())
-        } else if op.region.is_some() {
-            Err("NICs do not reach both regions".into())
-        } else if let Some(reason) = self.bars_nics(op.memory) {
-            Err(reason)
+        let obstacle = if peer.rails.is_empty() {
+            op.pieces.set_keyless();
+            on_gpu.then(|| peer.ways.no_rails.clone())
+        } else if !peer.ways.direct {
+            Some(ASKED_FOR.into())
+        } else if op.region().is_some() {
+            Some("NICs do not reach both regions".into())
         } else {
-            self.resolve(id).map_err(|error| error.to_string().into())
+            (self.bars_nics(memory)).or_else(|| Some(self.resolve(id).err()?.to_string().into()))
         };
-        match direct {
-            Ok(pieces) => {
-                self.ops[id].reach = Reach::Direct(pieces);
-                Ok(None)
+        self.ops[id].reach = match obstacle {
+            None => Reach::Direct,
+            Some(reason) if self.peers[index].ways.forbids_staging(on_gpu) => {
+                return Err(reason.into());
             }
-            Err(reason) if self.peers[index].ways.forbids_staging(on_gpu) => Err(reason.into()),
-            Err(reason) => {
-                self.ops[id].reach = Reach::Staged;
-                Ok(Some(reason))
-            }
-        }
+            Some(_) => Reach::Staged,
+        };
+        Ok(obstacle)
     }
 
     /// The receiver's part of the choice. The sender, who sees both parts, reports the lane.
-    #[inline]
+    #[inline(always)]
     pub(super) fn choose_landing(&mut self, id: OpId) -> Result<(), String> {
+        if self.reach_at_once(id) {
+            return Ok(());
+        }
+        self.explain_landing(id)
+    }
+
+    #[inline(never)]
+    fn explain_landing(&mut self, id: OpId) -> Result<(), String> {
         if let Some(reason) = self.choose_reach(id)? {
-            let (peer, memory) = (self.ops[id].peer(), self.ops[id].memory);
+            let (peer, memory) = (self.ops[id].peer, self.ops[id].memory);
             if self.peers[peer].ways.said_to_stage.replace(memory) != Some(memory) {
                 let reason = reason.into();
                 self.tell(peer, &Frame::Stages { reason });
@@ -148,35 +156,44 @@ impl<B: Backend> Engine<B> {
         Ok(())
     }
 
-    /// The sender's part of the choice, given the receiver's first grant.
-    #[inline]
-    pub(super) fn choose_push_lane(&mut self, id: OpId, grant: &Grant) -> Result<(), String> {
-        let target = self.post_of(id).memory;
+    /// The sender's part of the choice, once it has the receiver's first grant.
+    #[inline(always)]
+    pub(super) fn choose_push_lane(&mut self, id: OpId) -> Result<(), String> {
         let op = &self.ops[id];
-        let (peer, source, far_staged) = (op.peer(), op.memory, grant.landing != op.post);
+        let peer = &self.peers[op.peer];
+        let posted = &peer.posts[op.post as usize];
+        let direct = Use::direct(true, op.memory.into(), posted.memory);
+        let far_staged = posted.grant.landing != op.post;
+        if !far_staged && peer.uses.contains(&direct) && self.reach_at_once(id) {
+            return Ok(());
+        }
+        self.explain_push_lane(id, direct, far_staged)
+    }
+
+    #[inline(never)]
+    fn explain_push_lane(&mut self, id: OpId, direct: Use, far_staged: bool) -> Result<(), String> {
+        let peer = self.ops[id].peer;
+        let between_gpus = direct.source.is_gpu() && direct.target.is_gpu();
         let ways = &self.peers[peer].ways;
-        if ways.lane == Some(Lane::Ipc) && is_gpu(source) && is_gpu(target) {
+        if ways.lane == Some(Lane::Ipc) && between_gpus {
             return Err(ways.no_pull.to_string());
         }
         let staged = self.choose_reach(id)?;
-        let (ways, direct) = (&self.peers[peer].ways, Use::direct(true, source, target));
-        let used = match self.peers[peer].rails.is_empty() {
+        let ways = &self.peers[peer].ways;
+        let lane = match self.peers[peer].rails.is_empty() {
             true => Lane::Tcp,
             false if staged.is_some() || far_staged => Lane::StagedRdma,
             false => direct.lane,
         };
-        let used = Use {
-            lane: used,
-            ..direct
-        };
+        let used = Use { lane, ..direct };
         if !self.peers[peer].uses.contains(&used) {
-            let mut reason = match (used.lane, staged) {
+            let mut reason = match (lane, staged) {
                 (Lane::Tcp, _) => ways.no_rails.to_string(),
                 (Lane::StagedRdma, Some(reason)) => format!("the sender stages: {reason}"),
                 (Lane::StagedRdma, None) => format!("the receiver stages: {}", ways.far_staging),
                 _ => DIRECT.to_owned(),
             };
-            if is_gpu(source) && is_gpu(target) && !ways.no_pull.is_empty() {
+            if between_gpus && !ways.no_pull.is_empty() {
                 reason = format!("{reason}; no IPC: {}", ways.no_pull);
             }
             self.note_lane(peer, used, reason);
@@ -192,8 +209,8 @@ impl<B: Backend> Engine<B> {
         self.peers[peer].uses.push(used);
         let choice = |outbound, reason| LaneChoice {
             outbound,
-            source: used.source,
-            target: used.target,
+            source: used.source.into(),
+            target: used.target.into(),
             lane: used.lane,
             reason,
         };
@@ -207,8 +224,8 @@ impl<B: Backend> Engine<B> {
         let peer = &self.peers[peer];
         let fallback = Use {
             outbound: true,
-            source: choice.source,
-            target: choice.target,
+            source: choice.source.into(),
+            target: choice.target.into(),
             lane: choice.lane,
         };
         let unwanted =
@@ -220,42 +237,36 @@ impl<B: Backend> Engine<B> {
         peer.status.add_lane(choice);
     }
 
-    /// Starts a send's next bytes towards a grant, and counts them. `None` if it has to wait.
-    #[inline]
-    pub(super) fn issue(&mut self, id: OpId, grant: &Grant) -> Option<u64> {
+    /// Starts a send's next bytes towards its oldest grant, and counts them. `None` if it has to wait.
+    #[inline(always)]
+    pub(super) fn issue(&mut self, id: OpId) -> Option<u64> {
         let op = &mut self.ops[id];
-        let peer = op.peer();
-        if grant.len == 0 {
-            self.accuse(peer, "a grant is empty");
-            return None;
+        let (index, peer) = (op.peer, &mut self.peers[op.peer]);
+        let grant = &peer.posts[op.post as usize].grant;
+        if op.reach != Reach::Direct {
+            return self.stage(id);
         }
-        let Reach::Direct(pieces) = &op.reach else {
-            return self.stage(id, grant);
-        };
-        let limit = self.peers[peer].stripe_bytes(op.len, LEAST_STRIPE_BYTES);
-        let run = op.layout.run_at(op.issued, limit.min(grant.len));
-        let cargo = match pieces.first_of(run) {
-            Some((source, keys)) => Cargo::new(id, source, keys, grant, None),
-            None => Cargo::new(id, run, &KeySet::default(), grant, None),
-        };
+        let limit = peer.stripe_bytes(op.len, LEAST_STRIPE_BYTES);
+        let (source, keys) =
+            (op.pieces).first_of(op.layout.run_at(op.issued, limit.min(grant.len)));
+        (peer.units).push_back(Unit::Cargo(Cargo::new(id, source, keys, grant, None)));
         op.holds += 1;
-        self.transmit(peer, cargo);
-        Some(cargo.source.len)
+        self.mark_dirty(index);
+        Some(source.len)
     }
 
     /// Queues cargo for the channel's rails, or its socket if it has none.
-    #[inline]
     pub(super) fn transmit(&mut self, peer: PeerIndex, cargo: Cargo) {
         self.peers[peer].units.push_back(Unit::Cargo(cargo));
         self.mark_dirty(peer);
     }
 
     /// No lane refers to the cargo any more, whether or not it was delivered.
-    #[inline]
+    #[inline(always)]
     pub(super) fn unload(&mut self, cargo: &Cargo) {
         match cargo.slot {
             Some(slot) => self.return_slot(cargo.op, slot),
-            None => self.release(cargo.op, Ok(())),
+            None => self.release(cargo.op),
         }
     }
 }

@@ -7,6 +7,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
+use smallvec::SmallVec;
+
 use super::Use;
 use crate::backend::{Ptr, Span, Tag};
 use crate::channel::engine::mappings::{Mapped, Mappings, clip};
@@ -16,8 +18,9 @@ use crate::channel::engine::staging::{Copies, Way};
 use crate::channel::engine::{Engine, OpId, PeerIndex, Status};
 use crate::channel::wire::{Frame, Offer, Outcome, Run};
 use crate::channel::{Lane, Result};
-use crate::memory::MemoryKind;
 use crate::{Backend, Gpu, HostExt};
+
+type Spans = SmallVec<[Span; 1]>;
 
 struct Exported<B: Backend> {
     _export: <B::Gpu as Gpu>::Export,
@@ -72,22 +75,13 @@ impl<B: Backend> Sharing<B> {
 }
 
 impl<B: Backend> Engine<B> {
-    /// Whether a receive can copy from the sender, provided that the sender's memory allows it.
-    #[inline]
-    pub(in crate::channel::engine) fn may_pull(&self, id: OpId) -> bool {
-        let op = &self.ops[id];
-        match self.peers[op.peer()].ways.pull {
-            Some(Lane::Ipc) => self.config.gpu.map(MemoryKind::Gpu) == Some(op.memory),
-            pull => pull.is_some(),
-        }
-    }
-
     /// Offers a send's memory to the receiver, and says whether it could.
+    #[inline(never)]
     pub(in crate::channel::engine) fn offer(&mut self, id: OpId) -> bool {
         let target = self.post_of(id).memory;
         let op = &self.ops[id];
-        let (peer, post, source) = (op.peer(), op.post, op.memory);
-        let spans: Vec<Span> = op.layout.runs(0, op.len).map(|(_, span)| span).collect();
+        let (peer, post, source) = (op.peer, op.post, op.memory);
+        let spans: Spans = op.layout.runs(0, op.len).map(|(_, span)| span).collect();
         let (lane, runs, reason) = match self.peers[peer].ways.pull {
             Some(Lane::SameProcess) => {
                 let run = |span: Span| Run {
@@ -110,19 +104,19 @@ impl<B: Backend> Engine<B> {
         };
         let used = Use {
             outbound: true,
-            source,
+            source: source.into(),
             target,
             lane,
         };
         self.note_lane(peer, used, reason);
         let memory = source;
-        let offer = Box::new(Offer { memory, runs });
+        let offer = Offer { memory, runs };
         self.tell(peer, &Frame::Offer { id: post, offer });
         true
     }
 
     /// Makes sure that the peer has a handle to every mapping under the spans.
-    fn export(&mut self, peer: PeerIndex, spans: Vec<Span>) -> Result<Vec<Run>> {
+    fn export(&mut self, peer: PeerIndex, spans: Spans) -> Result<Vec<Run>> {
         let (mut runs, channel) = (Vec::new(), Arc::downgrade(&self.peers[peer].status));
         for mut rest in spans {
             while !rest.is_empty() {
@@ -204,7 +198,7 @@ impl<B: Backend> Engine<B> {
     }
 
     /// Starts the copies that can start, and ends the receives whose copies have finished.
-    #[inline]
+    #[inline(never)]
     pub(in crate::channel::engine) fn run_pulls(&mut self) {
         let mut next = 0;
         while let Some(&id) = self.pulls_due.get(next) {
@@ -213,12 +207,13 @@ impl<B: Backend> Engine<B> {
             let Some(op) = self.ops.pending(id) else {
                 continue;
             };
-            let closing = self.peers[op.peer()].is_closing();
+            let closing = self.peers[op.peer].is_closing();
             if op.state == State::Pulling && op.moved == op.len {
                 if !closing {
-                    self.end_recv(id, Some(Outcome::Done), Ok(()));
+                    self.answer(id, Outcome::Done);
+                    self.end_recv(id, Ok(()));
                 }
-            } else if let Some(offer) = op.offer.take_if(|_| !closing) {
+            } else if let Some(offer) = op.extras_mut().offer.take_if(|_| !closing) {
                 self.pull(id, &offer);
             }
         }
@@ -226,7 +221,7 @@ impl<B: Backend> Engine<B> {
     }
 
     fn pull(&mut self, id: OpId, offer: &Offer) {
-        let (peer, post) = (self.ops[id].peer(), self.ops[id].post);
+        let (peer, post) = (self.ops[id].peer, self.ops[id].post);
         let (mut copies, mut offset) = (Copies::new(), 0);
         for run in &offer.runs {
             let source = match self.source_of(peer, run) {

@@ -79,6 +79,16 @@ impl<B: Backend> Engine<B> {
         Ok(true)
     }
 
+    pub(in crate::channel::engine) fn on_data(&mut self, index: PeerIndex, landing: u32, len: u32) {
+        let (peer, left) = (&mut self.peers[index], u64::from(len));
+        match &mut peer.connection {
+            Some(connection) if peer.rails.is_empty() && left > 0 => {
+                connection.arriving = Some(Arriving { landing, left });
+            }
+            _ => self.accuse(index, "a data frame is empty, or on a channel with rails"),
+        }
+    }
+
     /// Reads arriving cargo from the socket into its landing, and returns what `recv` did and
     /// whether it filled the room. `None` if the bytes should go through the inbox.
     pub(in crate::channel::engine) fn receive_cargo(

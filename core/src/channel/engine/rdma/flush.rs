@@ -1,20 +1,21 @@
 //! Making a NIC's writes visible to the GPU before an operation finishes (G10 to G13).
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use super::{MAX_RECEIVES, User};
 use crate::backend::gpu::{GpuInfo, WritesOrdering};
 use crate::backend::verbs::{Access, Completion, Operation, QpConfig, Remote, SendRequest, Sge};
-use crate::channel::engine::op::Reach;
-use crate::channel::engine::{Engine, OpId};
+use crate::channel::engine::{Engine, OpId, Timer};
 use crate::channel::error::text;
 use crate::channel::{Error, Result};
 use crate::memory::MemoryKind;
 use crate::nic::Qp;
-use crate::{Backend, Gpu, Verbs};
+use crate::{Backend, Gpu, Host, Time, Verbs};
 
 /// The reads in flight on one NIC. Each lands in a byte of its own.
 pub(super) const DEPTH: u32 = 64;
+const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// What a GPU needs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,6 +46,10 @@ pub(super) struct Flusher<B: Backend> {
     reads: VecDeque<(OpId, Remote)>,
     posted: usize,
     count: u64,
+    /// When to give up, while reads fail.
+    patience: Option<Time>,
+    /// Whether it waits to try again.
+    resting: bool,
 }
 
 impl<B: Backend> Default for Flusher<B> {
@@ -54,6 +59,8 @@ impl<B: Backend> Default for Flusher<B> {
             reads: VecDeque::new(),
             posted: 0,
             count: 0,
+            patience: None,
+            resting: false,
         }
     }
 }
@@ -66,8 +73,15 @@ impl<B: Backend> Engine<B> {
     /// Holds an operation until what NICs have written to its memory is visible to the GPU.
     #[inline]
     pub(in crate::channel::engine) fn make_visible(&mut self, id: OpId) {
+        if self.site.flush != Flush::None {
+            self.ask_for_flush(id);
+        }
+    }
+
+    #[inline(never)]
+    fn ask_for_flush(&mut self, id: OpId) {
         let op = &mut self.ops[id];
-        if self.site.flush == Flush::None || op.written_by == 0 || !op.on_gpu() {
+        if op.written_by == 0 || !op.on_gpu() {
             return;
         }
         self.stirred = true;
@@ -75,10 +89,7 @@ impl<B: Backend> Engine<B> {
             op.holds += 1;
             return self.unflushed.push(id);
         }
-        let Reach::Direct(pieces) = &op.reach else {
-            unreachable!("NICs write only what they reach")
-        };
-        let place = pieces.0[0].1.place(pieces.0[0].0);
+        let place = op.pieces.first_place();
         for (index, port) in self.ports.iter_mut().enumerate() {
             if op.written_by & 1 << index != 0 {
                 op.holds += 1;
@@ -93,24 +104,32 @@ impl<B: Backend> Engine<B> {
         match self.site.flush {
             Flush::None => {}
             Flush::ByDriver => self.flush_by_driver(),
-            Flush::ByReading => {
-                for port in 0..self.ports.len() {
-                    if let Err(error) = self.post_flush_reads(port) {
-                        self.abandon_flushes(port, &error);
-                    }
-                }
+            Flush::ByReading => self.flush_by_reading(),
+        }
+    }
+
+    #[inline(never)]
+    fn flush_by_reading(&mut self) {
+        for port in 0..self.ports.len() {
+            if let Err(error) = self.post_flush_reads(port) {
+                self.on_flush_failed(port, &error);
             }
         }
     }
 
+    #[inline(never)]
     fn flush_by_driver(&mut self) {
         // Finishing one operation can let a revocation ask for its own flush.
         while let Some(gpu) = self.config.gpu.filter(|_| !self.unflushed.is_empty()) {
             self.counters.flushes += 1;
-            let result = (self.backend.gpu().flush_remote_writes(gpu)).map_err(Error::from);
+            let result = self.backend.gpu().flush_remote_writes(gpu);
             let flushed = self.unflushed.len();
             for index in 0..flushed {
-                self.release(self.unflushed[index], result.clone());
+                let id = self.unflushed[index];
+                if let Err(error) = &result {
+                    self.fail_flush(id, error);
+                }
+                self.release(id);
             }
             self.unflushed.drain(..flushed);
         }
@@ -122,6 +141,7 @@ impl<B: Backend> Engine<B> {
         let flusher = &mut port.flusher;
         while let Some(&(_, byte)) = flusher.reads.get(flusher.posted)
             && flusher.posted < DEPTH as usize
+            && !flusher.resting
         {
             if port.broken {
                 return Err(Error::Flush(text("the NIC has failed")));
@@ -151,24 +171,42 @@ impl<B: Backend> Engine<B> {
 
     pub(super) fn on_flushed(&mut self, port: usize, completion: Completion) {
         if let Err(failure) = completion.outcome {
-            return self.abandon_flushes(port, &failure);
+            return self.on_flush_failed(port, &failure);
         }
         let flusher = &mut self.ports[port].flusher;
         let (id, _) = flusher.reads.pop_front().expect("it was posted");
-        flusher.posted -= 1;
-        self.release(id, Ok(()));
+        (flusher.posted, flusher.patience) = (flusher.posted - 1, None);
+        self.release(id);
     }
 
-    /// Fails the operations whose bytes cannot be shown to be visible.
-    pub(super) fn abandon_flushes(&mut self, port: usize, cause: &dyn ToString) {
-        let port = &mut self.ports[port];
-        let Flusher { qp, reads, .. } = std::mem::take(&mut port.flusher);
-        if let Some(qp) = qp {
+    /// Tries again later on a new queue pair, since the port may come back, or else gives up.
+    pub(super) fn on_flush_failed(&mut self, index: usize, cause: &dyn ToString) {
+        let (now, port) = (self.backend.host().now(), &mut self.ports[index]);
+        let flusher = &mut port.flusher;
+        if let Some(qp) = flusher.qp.take() {
             port.users.remove(&self.backend.verbs().qp_number(&qp));
         }
-        let error = Error::Flush(text(cause.to_string()));
-        for (id, _) in reads {
-            self.release(id, Err(error.clone()));
+        (flusher.posted, flusher.resting) = (0, true);
+        if now
+            < *flusher
+                .patience
+                .get_or_insert(now + self.config.peer_timeout)
+            && !port.broken
+        {
+            return self.set_timer(now + RETRY_DELAY, Timer::Flush(index));
         }
+        for (id, _) in std::mem::take(flusher).reads {
+            self.fail_flush(id, cause);
+            self.release(id);
+        }
+    }
+
+    pub(in crate::channel::engine) fn resume_flushes(&mut self, port: usize) {
+        self.ports[port].flusher.resting = false;
+    }
+
+    /// This error replaces any other, since it says that the buffer is not safe to use on the GPU.
+    fn fail_flush(&mut self, id: OpId, cause: &dyn ToString) {
+        self.ops[id].extras_mut().error = Some(Error::Flush(text(cause.to_string())));
     }
 }

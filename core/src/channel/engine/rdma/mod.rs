@@ -11,22 +11,29 @@ mod rail;
 use rustc_hash::FxHashMap;
 
 pub(super) use flush::Flush;
-pub(super) use posting::{Batch, MAX_BATCH_SEGMENTS, Request, SERIAL_MASK, Unit};
+pub(super) use posting::{Batch, MAX_BATCH_SEGMENTS, SERIAL_MASK, Unit};
 pub(super) use rail::Rail;
 
 use super::{Engine, PeerIndex};
-use crate::backend::verbs::{Access, AsyncEvent, Completion, RecvRequest, Sge, Work};
+use crate::backend::verbs::{
+    Access, AsyncEvent, Capacity, Completion, PortState, QpConfig, RecvRequest, Sge, Work,
+};
 use crate::channel::Result;
 use crate::memory::{Buffer, Piece};
-use crate::nic::{Cq, Nic, Srq};
+use crate::nic::{Cq, Nic, NicError, Qp, Srq};
 use crate::{Backend, Host, Verbs};
 
 /// The most bytes of the control stream in one send.
 const CONTROL_BYTES: u32 = 220;
+/// Inline bytes that every NIC takes.
+const LEAST_INLINE_BYTES: u32 = 64;
+const SEND_DEPTH: u32 = 256;
 const SLOT_BYTES: u64 = 256;
-/// The most receives that are posted, and the fewest. In between, their number follows the demand.
+/// Receives start few, so that an endpoint is cheap, and grow to the usual number with use. Beyond
+/// that they grow only if they run out, or operations outnumber them.
+const FIRST_RECEIVES: u32 = 16;
+const USUAL_RECEIVES: u32 = 128;
 const MAX_RECEIVES: u32 = 1024;
-const LEAST_RECEIVES: u32 = 16;
 /// The requests that all rails of a port may have outstanding. Each has room for a completion.
 const MAX_REQUESTS: u32 = 4096;
 const POLL_BATCH: usize = 16;
@@ -78,10 +85,32 @@ impl<B: Backend> Port<B> {
             completions: [Completion::EMPTY; POLL_BATCH],
             idle_slots: Vec::new(),
             fresh: 0,
-            receives_wanted: LEAST_RECEIVES,
+            receives_wanted: FIRST_RECEIVES,
             request_room: MAX_REQUESTS,
             broken: false,
         })
+    }
+
+    fn is_active(&self) -> bool {
+        let port = (self.nic.backend().verbs()).query_port(self.nic.device(), self.nic.port());
+        !self.broken && port.is_ok_and(|port| port.state == PortState::Active)
+    }
+
+    fn create_qp(&self) -> Result<Qp<B>, NicError> {
+        let create = |inline_bytes| {
+            let config = QpConfig {
+                srq: Some(&self.srq),
+                capacity: Capacity {
+                    send_depth: SEND_DEPTH,
+                    send_sges: 1,
+                    inline_bytes,
+                    ..Capacity::default()
+                },
+                ..QpConfig::new(&self.cq, SEND_DEPTH)
+            };
+            (self.nic).create_qp(&config, Access::REMOTE_WRITE | Access::REMOTE_READ)
+        };
+        create(CONTROL_BYTES).or_else(|_| create(LEAST_INLINE_BYTES))
     }
 
     #[inline]
@@ -97,21 +126,23 @@ impl<B: Backend> Port<B> {
         self.fresh - self.idle_slots.len() as u32
     }
 
-    /// Posts receives, once a good many are missing, so that one call serves many messages.
+    /// Whether a good many receives are missing, so that one call serves many messages.
     #[inline]
-    fn refill(&mut self, operations: usize) -> crate::backend::Result<()> {
+    fn wants_receives(&self, operations: usize) -> bool {
         // Each operation brings a post or an immediate, and often a second of either.
-        let expected = LEAST_RECEIVES as usize + 2 * operations;
-        let wanted = (self.receives_wanted as usize)
-            .max(expected)
-            .min(MAX_RECEIVES as usize) as u32;
-        if self.receives_posted() * 2 > wanted || self.users.is_empty() || self.broken {
-            return Ok(());
-        }
-        self.post_receives(wanted)
+        let wanted = (self.receives_wanted as usize).max(2 * operations);
+        self.receives_posted() as usize * 2 <= wanted.min(MAX_RECEIVES as usize)
     }
 
-    fn post_receives(&mut self, wanted: u32) -> crate::backend::Result<()> {
+    #[inline(never)]
+    fn post_receives(&mut self, operations: usize) -> crate::backend::Result<()> {
+        if self.users.is_empty() || self.broken {
+            return Ok(());
+        }
+        let grown = USUAL_RECEIVES.min(2 * self.fresh);
+        self.receives_wanted = self.receives_wanted.max(grown);
+        let wanted = (self.receives_wanted as usize).max(2 * operations);
+        let wanted = wanted.min(MAX_RECEIVES as usize) as u32;
         const LIST: usize = 16;
         while self.receives_posted() < wanted {
             let count = LIST.min((wanted - self.receives_posted()) as usize);
@@ -134,6 +165,15 @@ impl<B: Backend> Port<B> {
     }
 }
 
+/// The NICs that have not failed for good, each with its index.
+#[inline]
+pub(super) fn working_nics<B: Backend>(
+    ports: &[Port<B>],
+) -> impl Iterator<Item = (usize, &Nic<B>)> {
+    let working = ports.iter().enumerate().filter(|(_, port)| !port.broken);
+    working.map(|(index, port)| (index, &port.nic))
+}
+
 impl<B: Backend> Engine<B> {
     #[inline]
     pub(super) fn poll_ports(&mut self) {
@@ -143,7 +183,7 @@ impl<B: Backend> Engine<B> {
     }
 
     /// Handles completions until there is none, or `batches` of them have been taken.
-    #[inline]
+    #[inline(never)]
     fn poll_port(&mut self, index: usize, batches: u32) {
         for _ in 0..batches {
             let port = &mut self.ports[index];
@@ -169,7 +209,7 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn on_completion(&mut self, index: usize, completion: Completion) {
         let port = &mut self.ports[index];
         let slot = (completion.id & RECEIVE != 0).then_some(completion.id as u32);
@@ -190,28 +230,34 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn on_received(&mut self, port: usize, peer: PeerIndex, slot: u32, work: Work) {
         match work {
             Work::ReceivedWrite { len, immediate } => match immediate.value() {
                 landing @ ..=SERIAL_MASK => self.arrived(peer, landing, len.into(), 1 << port),
                 serial => self.batch_arrived(peer, serial & SERIAL_MASK, 1 << port),
             },
-            Work::Received { len, .. } => {
-                let mut bytes = [0; SLOT_BYTES as usize];
-                let bytes = &mut bytes[..len as usize];
-                // SAFETY: the slot's completion has been polled, and it is not posted again yet.
-                unsafe { (self.backend.host()).read(self.ports[port].slot(slot).span.ptr, bytes) };
-                self.on_control_bytes(peer, bytes);
-            }
+            Work::Received { len, .. } => self.read_slot(port, peer, slot, len),
             _ => self.accuse(peer, "a receive completed as something else"),
         }
+    }
+
+    #[inline(never)]
+    fn read_slot(&mut self, port: usize, peer: PeerIndex, slot: u32, len: u32) {
+        let (mut bytes, slot) = ([0; SLOT_BYTES as usize], self.ports[port].slot(slot));
+        let bytes = &mut bytes[..len as usize];
+        // SAFETY: the slot's completion has been polled, and it is not posted again yet.
+        unsafe { self.backend.host().read(slot.span.ptr, bytes) };
+        self.on_control_bytes(peer, bytes);
     }
 
     #[inline]
     pub(super) fn refill_ports(&mut self) {
         for port in 0..self.ports.len() {
-            if let Err(error) = self.ports[port].refill(self.ops.len()) {
+            let operations = self.ops.len();
+            if self.ports[port].wants_receives(operations)
+                && let Err(error) = self.ports[port].post_receives(operations)
+            {
                 self.break_port(port, &error);
             }
         }
@@ -283,6 +329,6 @@ impl<B: Backend> Engine<B> {
     fn break_port(&mut self, port: usize, cause: &dyn ToString) {
         self.ports[port].broken = true;
         self.take_port_down(port, cause);
-        self.abandon_flushes(port, cause);
+        self.on_flush_failed(port, cause);
     }
 }

@@ -16,20 +16,15 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::posting::{Sent, Unit};
+use super::posting::{Request, Sent, Unit};
 use super::{CONTROL_BYTES, MAX_RECEIVES, MAX_REQUESTS, POLL_BATCH, User};
-use crate::backend::verbs::{
-    Access, Capacity, Failure, PortState, QpAttributes, QpConfig, QpState, Status,
-};
+use crate::backend::verbs::{Failure, QpAttributes, QpState, Status};
 use crate::channel::engine::{self, Engine, PeerIndex, Timer};
 use crate::channel::wire::Frame;
-use crate::channel::{Error, RailReport, Result};
+use crate::channel::{Error, RailReport};
 use crate::nic::{PortAddress, Qp, QpAddress};
 use crate::{Backend, Host, Time, Verbs};
 
-pub(super) const SEND_DEPTH: u32 = 256;
-/// Inline bytes that every NIC takes.
-const LEAST_INLINE_BYTES: u32 = 64;
 /// How long to wait for word of a queue pair's last receive, which not every driver gives.
 const DRAIN_TIME: Duration = Duration::from_millis(20);
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(50);
@@ -58,6 +53,8 @@ pub(in crate::channel::engine) struct Rail<B: Backend> {
     /// The peer's queue pair and first sequence number, for the next connection.
     offer: Option<(u32, u32)>,
 
+    /// The requests of the log's end, until they are posted together.
+    pub(super) queued: Vec<Request>,
     /// What has been posted and has not completed. The first has the id `retired`.
     pub(super) log: VecDeque<Sent>,
     pub(super) retired: u64,
@@ -73,6 +70,8 @@ pub(in crate::channel::engine) struct Rail<B: Backend> {
 
     pub(super) delivered_bytes: u64,
     failures: u32,
+    /// How often its queue pair could not be made or connected on an active port.
+    refusals: u32,
     was_up: bool,
     delay: Duration,
     cause: String,
@@ -88,6 +87,7 @@ impl<B: Backend> Rail<B> {
             qp: None,
             inline_bytes: 0,
             offer: None,
+            queued: Vec::new(),
             log: VecDeque::new(),
             retired: 0,
             requests: 0,
@@ -98,6 +98,7 @@ impl<B: Backend> Rail<B> {
             report: None,
             delivered_bytes: 0,
             failures: 0,
+            refusals: 0,
             was_up: false,
             delay: FIRST_RETRY_DELAY,
             cause: "the peer did not connect its queue pair".to_owned(),
@@ -181,7 +182,9 @@ impl<B: Backend> Engine<B> {
             return;
         }
         let opening = !peer.rails.iter().any(|rail| rail.was_up);
-        let hopeless = opening && peer.rails.iter().all(|rail| rail.failures > 1);
+        let is_hopeless =
+            |rail: &Rail<B>| self.ports[rail.port].broken || (opening && rail.refusals > 1);
+        let hopeless = peer.rails.iter().all(is_hopeless);
         match peer.rails_due {
             Some(due) if now >= due || hopeless => {
                 let cause = format!("no rail to it works: {}", peer.rails[0].cause);
@@ -204,12 +207,16 @@ impl<B: Backend> Engine<B> {
 
     fn offer_rail(&mut self, peer: PeerIndex, rail: usize) {
         let index = self.rail(peer, rail).port;
-        let qp = match self.create_qp(index, self.peers[peer].rails[rail].failures > 0) {
+        let suspect = self.rail(peer, rail).failures > 0 || self.ports[index].broken;
+        if suspect && !self.ports[index].is_active() {
+            return self.rest(peer, rail, self.backend.host().now());
+        }
+        let qp = match self.ports[index].create_qp() {
             Ok(qp) => qp,
-            Err(cause) => {
+            Err(error) => {
                 let entry = self.rail(peer, rail);
-                entry.failures += u32::from(!entry.was_up);
-                entry.cause = cause;
+                entry.refusals += 1;
+                entry.cause = error.to_string();
                 return self.rest(peer, rail, self.backend.host().now());
             }
         };
@@ -226,29 +233,6 @@ impl<B: Backend> Engine<B> {
         self.signal(peer, &Frame::RailOffer { rail, qp, psn });
     }
 
-    fn create_qp(&self, port: usize, check_port: bool) -> Result<Qp<B>, String> {
-        let (port, verbs) = (&self.ports[port], self.backend.verbs());
-        let state = || verbs.query_port(port.nic.device(), port.nic.port());
-        if port.broken || (check_port && !state().is_ok_and(|now| now.state == PortState::Active)) {
-            return Err(format!("{} is down", port.nic.name()));
-        }
-        let create = |inline_bytes| {
-            let config = QpConfig {
-                srq: Some(&port.srq),
-                capacity: Capacity {
-                    send_depth: SEND_DEPTH,
-                    send_sges: 1,
-                    inline_bytes,
-                    ..Capacity::default()
-                },
-                ..QpConfig::new(&port.cq, SEND_DEPTH)
-            };
-            (port.nic).create_qp(&config, Access::REMOTE_WRITE | Access::REMOTE_READ)
-        };
-        let qp = create(CONTROL_BYTES).or_else(|_| create(LEAST_INLINE_BYTES));
-        qp.map_err(|error| error.to_string())
-    }
-
     fn connect_rail(&mut self, peer: PeerIndex, rail: usize) {
         let entry = &mut self.peers[peer].rails[rail];
         let (qp, psn) = entry.offer.take().expect("the peer has offered");
@@ -262,7 +246,10 @@ impl<B: Backend> Engine<B> {
                     self.signal(peer, &Frame::RailReady { rail: rail as u8 });
                 }
             }
-            Err(error) => self.take_down(peer, rail, error.to_string()),
+            Err(error) => {
+                entry.refusals += u32::from(self.ports[entry.port].is_active());
+                self.take_down(peer, rail, error.to_string());
+            }
         }
     }
 
@@ -432,15 +419,21 @@ impl<B: Backend> Engine<B> {
             std::mem::take(&mut entry.produced),
         );
         (entry.bytes, entry.unsignaled, entry.retired) = (0, 0, 0);
-        let outstanding = log.iter().filter(|sent| sent.receive.is_some()).count() as u64;
+        let outstanding = log.iter().filter(|sent| sent.uses_receive).count() as u64;
         let plausible = (produced - outstanding..=produced).contains(&consumed);
+        let mut arrived = if plausible {
+            consumed - (produced - outstanding)
+        } else {
+            0
+        };
         let mut repeats = Vec::new();
-        for Sent { unit, receive, .. } in log {
-            match receive {
-                Some(receive) if plausible && receive < consumed => {
-                    self.on_delivered(peer, rail, unit)
-                }
-                _ => repeats.push(unit),
+        for Sent { unit, uses_receive } in log {
+            if uses_receive && arrived > 0 {
+                arrived -= 1;
+                self.rail(peer, rail).delivered_bytes += unit.bytes();
+                self.on_delivered(peer, rail, unit);
+            } else {
+                repeats.push(unit);
             }
         }
         let entry = &mut self.peers[peer];

@@ -1,0 +1,11 @@
+//! The channel on the simulator, with the checker on.
+
+mod bootstrap;
+mod cache;
+mod machines;
+mod peers;
+mod rails;
+mod random;
+mod scenarios;
+mod setup;
+mod waits;
