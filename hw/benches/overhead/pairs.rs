@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-const ROUNDS: usize = 301;
+const ROUNDS: usize = 1001;
 
 /// What a trait's call may cost beyond the bare one.
 #[derive(Clone, Copy)]

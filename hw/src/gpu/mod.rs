@@ -12,6 +12,7 @@ mod kernels;
 mod pointer;
 mod sharing;
 
+use std::collections::BTreeSet;
 use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,10 +20,11 @@ use std::time::Duration;
 use cudarc::driver::sys;
 use gdrkit::Gpu;
 use gdrkit::backend::gpu::{
-    Condition, DmaBuf, EventKind, GpuInfo, Kernel, MemoryKind, MemoryUse, PointerInfo, RawStream,
-    StreamKind, UserKernel,
+    Condition, DmaBuf, EventKind, GpuInfo, Kernel, MemoryUse, PointerInfo, RawStream, StreamKind,
+    UserKernel,
 };
 use gdrkit::backend::{Ptr, Result, Span, Task};
+use parking_lot::Mutex;
 
 use crate::Errors;
 use crate::host::memory::pointer as raw_pointer;
@@ -31,6 +33,9 @@ use driver::call;
 use handles::Owner;
 pub use handles::{Event, Physical, Stream};
 pub use sharing::Export;
+
+/// What `alloc_pinned` has handed out. Asking the driver would add 80 ns to every free.
+static PINNED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
 
 /// The CUDA driver, on each GPU's primary context.
 #[derive(Clone, Debug, Default)]
@@ -76,20 +81,17 @@ impl Gpu for Cuda {
         let mut start = ptr::null_mut();
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
         within!(self, self.enter_owner(&[]) => cuMemHostAlloc(&mut start, len as usize, flags))?;
-        Ok(Ptr::from_address(start.expose_provenance() as u64).span(len))
+        let address = start.expose_provenance() as u64;
+        PINNED.lock().insert(address);
+        Ok(Ptr::from_address(address).span(len))
     }
 
     #[track_caller]
     unsafe fn free(&self, ptr: Ptr) -> Result<()> {
-        self.driver()?;
-        match pointer::kind(self.errors, ptr)? {
-            MemoryKind::Gpu(gpu) => {
-                within!(self, self.enter(gpu) => cuMemFree_v2(ptr.address))
-            }
-            MemoryKind::Pinned => within!(self, self.enter_owner(&[]) =>
-                cuMemFreeHost(raw_pointer(ptr))),
-            MemoryKind::Host => within!(self, self.enter_owner(&[]) => cuMemFree_v2(ptr.address)),
+        if PINNED.lock().remove(&ptr.address) {
+            return within!(self, self.enter_owner(&[]) => cuMemFreeHost(raw_pointer(ptr)));
         }
+        within!(self, self.enter_owner(&[ptr]) => cuMemFree_v2(ptr.address))
     }
 
     #[inline]
