@@ -14,6 +14,7 @@ cases! { Gdr:
     Mistaken [G2] a_dmabufs_offset_and_address_share_a_page_offset;
     Mistaken [G3] a_region_does_not_reach_its_neighbour;
     Mistaken [G4] registration_is_limited_by_bar1;
+    Mistaken [G7] freeing_registered_memory_is_not_refused;
     Legal [G8 G9 L1 L2] a_completion_and_then_a_launch_needs_no_flush;
     Legal [G11 G12 G13 L12] a_flush_releases_waiting_work;
     Legal [G15] virtual_memory_registers_across_mappings;
@@ -258,4 +259,12 @@ fn a_staging_buffer_is_pinned_and_registered<B: Backend>(rig: &Rig<B>) -> Check 
         rig,
         rig.register(rig.pinned(LEN)?, MemoryKind::Pinned, Access::ALL_RIGHTS)?,
     )
+}
+
+fn freeing_registered_memory_is_not_refused<B: Backend>(rig: &Rig<B>) -> Check {
+    register(rig, rig.device(LEN)?)?;
+    let span = rig.cuda.alloc(rig.gpu(), LEN)?;
+    register(rig, span)?;
+    // SAFETY: no request names it, and no peer has its key.
+    Ok(unsafe { rig.cuda.free(span.ptr) }?)
 }

@@ -331,6 +331,9 @@ impl Gpu for SimGpu {
                     .space
                     .mapping_at(ptr.address)
                     .ok_or(CudaCode::INVALID_VALUE)?;
+                if mapping.source == Source::Virtual {
+                    return Err(CudaCode::NOT_SUPPORTED);
+                }
                 mapping.sync_memops.set(true);
                 let MemoryKind::Gpu(gpu) = mapping.store.kind else {
                     return Ok(None);
@@ -803,6 +806,9 @@ impl Gpu for SimGpu {
             gpu.stream_memop
         })?;
         self.word(&mut world, flag)?;
+        if flush && !world.machine.gpus[stream.1].can_flush_in_wait {
+            return Err(self.0.error(&world, CudaCode::NOT_SUPPORTED));
+        }
         if !world.skips_call() {
             let timing = memop_timing(&world);
             world.enqueue(

@@ -13,7 +13,7 @@ use super::driver::Closure;
 use super::streams::{Marker, Op, Phase, Waiter};
 use crate::checker::{Actor, Mode, Party, Role};
 use crate::fabric::{Picos, Place};
-use crate::memory::{Data, Mapping, Piece, Pieces, Source, Taint, load, store};
+use crate::memory::{Data, GPU_SMALL_BYTES, Mapping, Piece, Pieces, Source, Taint, load, store};
 use crate::world::{Event, MICROSECOND, Track, World, picos, transfer_time};
 use crate::{Finding, FindingKind};
 
@@ -480,9 +480,32 @@ impl World {
         Ok(pieces)
     }
 
+    /// Cuts off a kernel's overrun into the padding of a plain allocation, which does not fault (M3).
+    fn without_padding(&mut self, act: &Act, span: Span) -> Span {
+        let space = &self.processes[act.process as usize].space;
+        let end = match space.mapping_at(span.address()) {
+            Some(mapping) if act.role == Role::Kernel && mapping.source == Source::Gpu => {
+                mapping.span.end()
+            }
+            _ => return span,
+        };
+        if span.end() <= end || span.end() > end.next_multiple_of(GPU_SMALL_BYTES) {
+            return span;
+        }
+        if let Some(party) = &act.party {
+            self.report_unmapped(act.process, party, span);
+        }
+        span.slice(0, end - span.address())
+    }
+
     fn gpu_load(&mut self, act: &Act, span: Span) -> Attempt<Data> {
-        let pieces = self.gpu_access(act, span, Mode::Read)?;
-        Ok(self.load_through(span, &pieces))
+        let inside = self.without_padding(act, span);
+        let pieces = self.gpu_access(act, inside, Mode::Read)?;
+        let mut data = self.load_through(inside, &pieces);
+        if inside.len < span.len {
+            data.append(Data::meaningless(span.len - inside.len, Taint::Unwritten));
+        }
+        Ok(data)
     }
 
     /// Reads bytes for arithmetic, whose result may stay unknown.
@@ -501,7 +524,8 @@ impl World {
         data: &Data,
         mode: Mode,
     ) -> Attempt<()> {
-        let pieces = self.gpu_access(act, target.span(data.len()), mode)?;
+        let inside = self.without_padding(act, target.span(data.len()));
+        let pieces = self.gpu_access(act, inside, mode)?;
         store(self, &pieces, data);
         if pieces
             .iter()

@@ -88,7 +88,8 @@ impl Machine {
                 },
                 split_path: model.split_path,
                 can_flush: true,
-                can_flush_in_wait: true,
+                // Hopper, which orders its own work after a NIC's writes, does not offer it (G12).
+                can_flush_in_wait: !(1..200).contains(&model.writes_ordering),
             });
         let mut names: Vec<String> = Vec::new();
         for nic in topology.nics() {

@@ -11,4 +11,6 @@ mod space;
 pub(crate) use chunk::Chunk;
 pub(crate) use data::{Data, Taint};
 pub(crate) use range_map::{RangeMap, Splittable};
-pub(crate) use space::{Mapping, PAGE_BYTES, Piece, Pieces, Source, Space, Store, load, store};
+pub(crate) use space::{
+    GPU_SMALL_BYTES, Mapping, PAGE_BYTES, Piece, Pieces, Source, Space, Store, load, store,
+};

@@ -177,7 +177,7 @@ pub(crate) struct Space {
 /// Large GPU allocations and all virtual memory come in these (M5).
 const GPU_PAGE_BYTES: u64 = 2 << 20;
 /// Small GPU allocations lie this far apart (M3).
-const GPU_SMALL_BYTES: u64 = 512;
+pub(crate) const GPU_SMALL_BYTES: u64 = 512;
 
 fn grain(len: u64, on_gpu: bool) -> u64 {
     match on_gpu {

@@ -22,7 +22,7 @@ pub(super) struct Entry<E: Environment> {
 
 impl<E: Environment> Entry<E> {
     fn fires(&self, solicited_only: bool) -> bool {
-        !solicited_only || self.solicited || self.completion.outcome.is_err()
+        !solicited_only || self.solicited
     }
 }
 

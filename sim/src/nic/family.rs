@@ -12,6 +12,12 @@ pub(super) struct Habits {
     pub retries_for_ever_at_7: bool,
     pub raises_qp_events: bool,
     pub destroy_removes_completions: bool,
+    /// Whether a receive that is posted in the error state is flushed at once (V7).
+    pub flushes_late_receives: bool,
+    /// Whether a failure fires a queue that is armed for solicited completions (V36).
+    pub failures_are_solicited: bool,
+    /// Whether a shared receive's keys belong to its queue's domain, not the queue pair's (Q6).
+    pub checks_in_shared_domain: bool,
     /// Whether a queue of `n` really holds one less than the power of two above `n` (V9).
     pub queues_keep_a_spare_slot: bool,
     pub receive_too_small: (Status, Status),
@@ -28,6 +34,9 @@ const MLX5: Habits = Habits {
     retries_for_ever_at_7: false,
     raises_qp_events: true,
     destroy_removes_completions: true,
+    flushes_late_receives: true,
+    failures_are_solicited: true,
+    checks_in_shared_domain: true,
     queues_keep_a_spare_slot: false,
     receive_too_small: (Status::RemoteInvalidRequest, Status::LocalLength),
     receive_unprotected: (Status::RemoteOperation, Status::LocalProtection),
@@ -43,6 +52,9 @@ const RXE: Habits = Habits {
     retries_for_ever_at_7: true,
     raises_qp_events: false,
     destroy_removes_completions: false,
+    flushes_late_receives: false,
+    failures_are_solicited: false,
+    checks_in_shared_domain: false,
     queues_keep_a_spare_slot: true,
     receive_too_small: (Status::RemoteOperation, Status::LocalOperation),
     receive_unprotected: (Status::RemoteOperation, Status::LocalOperation),

@@ -150,7 +150,7 @@ impl<E: Environment> Context<E> {
         self.post(env, qp, |qp, device, env| {
             qp.post_send(device, env, request)?;
             qp.transmit(device, env);
-            Ok(())
+            Ok(true)
         })
     }
 
@@ -171,13 +171,14 @@ impl<E: Environment> Context<E> {
         qp: u32,
         request: &RecvRequest<'_>,
     ) -> Result<(), Refusal> {
-        self.post(env, qp, |qp, _, env| {
+        self.post(env, qp, |qp, device, env| {
             require(
                 qp.setup.srq.is_none(),
                 "the queue pair receives from a shared queue",
             )?;
             require(qp.state != QpState::Reset, "the queue pair is in RESET")?;
-            qp.receives.post(env, request)
+            qp.receives.post(env, request)?;
+            Ok(device.habits.flushes_late_receives)
         })
     }
 
@@ -191,16 +192,15 @@ impl<E: Environment> Context<E> {
         self.device.shared_queues[srq].receives.post(env, request)
     }
 
-    /// A failed queue pair takes requests too, and flushes them at once (V7).
+    /// A failed queue pair takes requests too, and flushes them at once if `post` says so (V7).
     fn post(
         &mut self,
         env: &mut E,
         qp: u32,
-        post: impl FnOnce(&mut QueuePair<E>, &mut Device<E>, &mut E) -> Result<(), Refusal>,
+        post: impl FnOnce(&mut QueuePair<E>, &mut Device<E>, &mut E) -> Result<bool, Refusal>,
     ) -> Result<(), Refusal> {
         let posted = self.drive(env, qp, |qp, device, env| {
-            post(qp, device, env)?;
-            if qp.state == QpState::Error {
+            if post(qp, device, env)? && qp.state == QpState::Error {
                 qp.fail(device, env);
             }
             Ok(())

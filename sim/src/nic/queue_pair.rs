@@ -113,7 +113,11 @@ impl<E: Environment> QueuePair<E> {
     /// The protection domain that this queue pair's receives are checked in.
     pub fn receive_domain(&self, device: &Device<E>) -> usize {
         let shared = |srq| device.shared_queues[srq].domain;
-        self.setup.srq.map_or(self.setup.domain, shared)
+        let srq = self
+            .setup
+            .srq
+            .filter(|_| device.habits.checks_in_shared_domain);
+        srq.map_or(self.setup.domain, shared)
     }
 
     pub fn complete_receive(
@@ -145,7 +149,7 @@ impl<E: Environment> QueuePair<E> {
                 outcome: outcome.map_err(failure),
             },
             send_index: None,
-            solicited,
+            solicited: solicited || failed && device.habits.failures_are_solicited,
             note: env.note_completion(&mut self.watch, of),
         };
         device

@@ -488,7 +488,7 @@ impl<E: Environment> QueuePair<E> {
                 outcome: outcome.map(|_| work_of(request.operation)).map_err(failure),
             },
             send_index: Some(requester.retired),
-            solicited: false,
+            solicited: outcome.is_err() && device.habits.failures_are_solicited,
             note: env.note_completion(&mut self.watch, of),
         };
         device

@@ -2,6 +2,7 @@
 
 mod hardware;
 mod report;
+mod simulated;
 
 use std::path::PathBuf;
 
@@ -10,8 +11,9 @@ use gdrkit::Backend;
 use gdrkit::conformance::{self, Case, Setup, Verdict};
 use gdrkit::nic::NicSettings;
 use gdrkit_hw::Hardware;
+use gdrkit_sim::{Cluster, Defect};
 
-use super::Status;
+use super::{Status, defect};
 use crate::output;
 use report::Report;
 
@@ -31,6 +33,8 @@ pub struct Args {
     /// The simulator's seed [default: 0]
     #[arg(long, value_name = "S", requires = "sim")]
     seed: Option<u64>,
+    #[arg(long, requires = "sim", value_delimiter = ',', value_parser = defect::parse, help = defect::HELP)]
+    defect: Vec<Defect>,
     /// The NIC [default: the GPU's nearest]
     #[arg(long, value_name = "NAME")]
     nic: Option<String>,
@@ -103,7 +107,7 @@ pub fn run(args: Args) -> Result<Status> {
     }
     output::check_all(args.json.as_deref().as_slice(), args.sim.as_slice())?;
     let report = match &args.sim {
-        Some(_) => anyhow::bail!("this build has no simulator"),
+        Some(cluster) => simulated::run(Cluster::load(cluster)?, &args)?,
         None => hardware::run(&cases, &args)?,
     };
     report.finish()?;

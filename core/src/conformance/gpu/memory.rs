@@ -3,17 +3,18 @@
 use super::LEN;
 use crate::backend::gpu::MemoryKind;
 use crate::backend::{CudaCode, Ptr, Result, Span};
-use crate::conformance::rig::{Check, Rig, refusal, require};
+use crate::conformance::rig::{Check, Rig, require};
 use crate::{Backend, Gpu, Host};
 
 cases! { Gpu:
     Mistaken [M1] impossible_allocations_are_refused;
     Mistaken [M2] free_takes_only_a_live_base_pointer;
     Legal [M3] small_allocations_lie_512_bytes_apart;
+    Mistaken [M3] a_small_overrun_does_not_fault;
     Legal [G5] addresses_come_back_but_buffer_ids_do_not;
     Legal [G15] pointers_know_their_memory;
     Legal [M4 G15 L13] pool_memory_follows_its_stream;
-    Legal [M5 G5 G15 L13] virtual_memory_outlives_its_handle;
+    Legal [M5 G5 G6 G15 L13] virtual_memory_outlives_its_handle;
     Legal [M5] physical_memory_keeps_its_bytes_when_it_moves;
     Mistaken [M5] virtual_memory_goes_by_whole_grains;
     Fatal [M5] a_new_mapping_permits_nothing;
@@ -220,10 +221,8 @@ fn virtual_memory_outlives_its_handle<B: Backend>(rig: &Rig<B>) -> Check {
             "each mapping has an id",
             rig.cuda.buffer_id(span.ptr)? != info.buffer_id,
         );
-        rig.note(
-            "SYNC_MEMOPS is refused",
-            refusal(rig.cuda.set_sync_memops(span.ptr)),
-        );
+        let set = rig.cuda.set_sync_memops(span.ptr);
+        rig.refused("SYNC_MEMOPS", set, CudaCode::NOT_SUPPORTED);
         Ok(())
     })
 }
@@ -394,16 +393,10 @@ fn whole_pages_export_as_a_dmabuf<B: Backend>(rig: &Rig<B>) -> Check {
         address: small.address() / page * page,
         ..small.ptr
     };
-    rig.note(
-        "the page around 100 bytes is refused",
-        refusal(export(rig, first.span(page))),
-    );
+    export(rig, first.span(page))?;
     let odd = rig.device((4 << 20) + 100)?;
     let whole = odd.ptr.span(odd.len.next_multiple_of(page));
-    rig.note(
-        "a range rounded up to a page is refused",
-        refusal(export(rig, whole)),
-    );
+    export(rig, whole)?;
     with_mappings(rig, 2, |span| Ok(export(rig, span)?))
 }
 
@@ -453,4 +446,10 @@ fn a_gpu_reaches_its_peers_memory<B: Backend>(rig: &Rig<B>) -> Check {
     );
     rig.produce(&stream, far, 2)?;
     rig.gpu_holds("a kernel's write to the peer", &stream, far, 2)
+}
+
+fn a_small_overrun_does_not_fault<B: Backend>(rig: &Rig<B>) -> Check {
+    let (stream, span) = (rig.stream()?, rig.device(100)?);
+    rig.produce(&stream, span.ptr.span(200), 1)?;
+    rig.gpu_holds("the allocation itself", &stream, span, 1)
 }

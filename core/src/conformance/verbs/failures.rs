@@ -8,8 +8,8 @@ use crate::backend::verbs::Status::{
     RemoteInvalidRequest, RemoteOperation, RetryExceeded, RnrRetryExceeded,
 };
 use crate::backend::verbs::{Access, Immediate, Operation, QpState, Remote, SendFlags, Sge, Work};
-use crate::conformance::rig::{Area, Check, End, Rig};
-use crate::{Backend, Host, Verbs};
+use crate::conformance::rig::{Area, Check, End, PATIENCE, Rig};
+use crate::{Backend, Host, HostExt, Verbs};
 
 cases! { Nic:
     Mistaken [V29] a_missing_receive_fails_only_the_sender;
@@ -17,6 +17,7 @@ cases! { Nic:
     Legal [V29 L7] a_late_receive_is_in_time;
     Mistaken [V30] a_lost_peer_exhausts_the_retries;
     Mistaken [V30] a_timeout_of_zero_waits_for_ever;
+    Mistaken [V30] seven_retries_are_endless_on_soft_roce;
     Mistaken [V31 V32] a_receive_that_is_too_small_fails_both_sides;
     Mistaken [V31 V32] an_unprotected_receive_fails_both_sides;
     Mistaken [V31 V38] a_remote_access_needs_key_range_right_and_domain;
@@ -325,5 +326,25 @@ fn moving_to_error_flushes_both_queues<B: Backend>(rig: &Rig<B>) -> Check {
         [1, 2, 3].map(|id| (id, Err(Flushed))),
     );
     rig.fill(target.span, 3);
+    Ok(())
+}
+
+fn seven_retries_are_endless_on_soft_roce<B: Backend>(rig: &Rig<B>) -> Check {
+    let (near, far) = rig.tuned_pair(|near, _| {
+        (near.rts.timeout, near.rts.retry_count) = (Some(12), Some(7));
+    })?;
+    drop(far);
+    near.post(1, Operation::Send, rig.area(8, 1)?)?;
+    // Eight timeouts take 134 ms, but a NIC may have a floor under its timer.
+    let wait = rig.by_family(&[Duration::from_millis(600)], &[PATIENCE]);
+    let deadline = rig.host.now() + wait[wait.len() - 1];
+    let ended = rig
+        .host
+        .poll_until(deadline, || near.poll().transpose())
+        .transpose()?;
+    let status = ended
+        .and_then(|done| done.outcome.err())
+        .map(|failure| failure.status);
+    rig.expect_family("the send's failure", status, None, Some(RetryExceeded));
     Ok(())
 }

@@ -14,6 +14,7 @@ cases! { Nic:
     Mistaken [V19] a_target_that_allows_no_reads_refuses_them;
     Legal [V20] atomics_return_the_old_value;
     Mistaken [V20] a_misaligned_atomic_fails;
+    Mistaken [V20] a_short_atomic_buffer_is_refused_or_overrun;
     Legal [V21 L6] atomics_through_one_nic_are_indivisible;
     Legal [V22] a_queue_completes_in_posting_order;
     Legal [V23 L4] one_receive_shows_the_earlier_writes;
@@ -288,5 +289,21 @@ fn a_long_message_arrives_whole<B: Backend>(rig: &Rig<B>) -> Check {
         near.perform(operation, local)??;
     }
     rig.holds("what was written and read back", back.span, 1);
+    Ok(())
+}
+
+fn a_short_atomic_buffer_is_refused_or_overrun<B: Backend>(rig: &Rig<B>) -> Check {
+    let ((near, _far), old) = (rig.pair()?, rig.area(8, 2)?);
+    let word = atomic_word(rig, u64::MAX)?.remote();
+    let posted = near.post(1, Operation::FetchAdd { word, add: 1 }, old.part(0, 4));
+    let outcome = match refusal(posted) {
+        Some(cause) => Err(cause),
+        None => Ok((near.outcome()?, rig.word(old.span))),
+    };
+    let (refused, overrun) = (
+        Err(Errno::EINVAL.into()),
+        Ok((Ok(Work::FetchAdd), u64::MAX)),
+    );
+    rig.expect_family("the post, and then all 8 bytes", outcome, refused, overrun);
     Ok(())
 }

@@ -14,6 +14,7 @@ cases! { Nic:
     Mistaken [V39] each_region_is_charged_to_the_memlock_limit;
     Mistaken [V39] an_unmapped_range_is_refused;
     Mistaken [V40] a_deregistered_key_stops_working;
+    Mistaken [M7] a_region_keeps_the_pages_of_freed_memory;
     Mistaken [V41] parents_refuse_destruction;
     Legal [V41 V42 L9] destroying_a_queue_pair_drops_its_requests;
     Legal [V42] mlx5_removes_a_destroyed_queue_pairs_completions;
@@ -138,5 +139,22 @@ fn mlx5_removes_a_destroyed_queue_pairs_completions<B: Backend>(rig: &Rig<B>) ->
     near.completes(2, Work::Send)?;
     near.is_quiet("after the only send")?;
     rig.expect_family("completions left", completions_left(rig, far)?, 1, 0);
+    Ok(())
+}
+
+fn a_region_keeps_the_pages_of_freed_memory<B: Backend>(rig: &Rig<B>) -> Check {
+    let ((near, _far), back) = (rig.pair()?, rig.area(LEN, 1)?);
+    let span = rig.host.alloc(LEN)?;
+    rig.fill(span, 2);
+    let (_region, old) = rig.region(rig.nic().domain(), span, Access::ALL_RIGHTS)?;
+    // SAFETY: only the NIC reads it from now on, through the pages that the region has pinned.
+    unsafe { rig.host.free(span)? };
+    let new = rig.area(LEN, 3)?;
+    rig.note(
+        "the address came back",
+        new.span.address() == span.address(),
+    );
+    near.perform(Operation::Read(old.remote()), back)??;
+    rig.holds("what the old key reads", back.span, 2);
     Ok(())
 }
