@@ -848,7 +848,9 @@ impl Gpu for SimGpu {
             ("flush_remote_writes", "cuFlushGPUDirectRDMAWrites"),
             |gpu| gpu.flush,
             |world, process| {
-                if let Some(known) = world.own_clock().cloned().filter(|_| !world.skips_call()) {
+                if !world.skips_call()
+                    && let Some(known) = world.own_clock().cloned()
+                {
                     let flushed = world.flushed_by_driver(process, gpu, &known);
                     world.acquire(&flushed);
                 }

@@ -313,7 +313,7 @@ impl World {
         stream.finished += 1;
         stream.clock.join(&op.submitted);
         let (process, number, began_at) = (stream.process, stream.number, stream.began_at);
-        self.trace.span(
+        self.trace.record(
             began_at,
             self.cursor.saturating_sub(began_at),
             Track::Stream { process, number },

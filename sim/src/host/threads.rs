@@ -8,7 +8,7 @@ use gdrkit::Time;
 
 use super::cheap;
 use crate::checker::Clock;
-use crate::world::{Caller, Guard, NEVER, Shared, Tempo, Wait, Wakeup, World, deadline_of};
+use crate::world::{Caller, Guard, Shared, Tempo, Wait, Wakeup, World, deadline_of};
 
 #[derive(Default)]
 pub(super) struct Lock {
@@ -44,7 +44,13 @@ impl Caller {
     #[track_caller]
     pub(super) fn rest(&self, name: &'static str, deadline: Time, wakeup: Wakeup) {
         let mut world = self.call(name, Tempo::Looks, cheap);
-        let (deadline, process) = (deadline_of(deadline), self.process as usize);
+        let (mut deadline, process) = (deadline_of(deadline), self.process as usize);
+        let hints = world.processes[process].hints;
+        if let (Some(id), Wakeup::Activity) = (world.current, wakeup)
+            && world.threads[id as usize].seen_hints != hints
+        {
+            deadline = deadline.min(world.recheck_time(process));
+        }
         let has_news = world.current.is_some_and(|id| {
             let thread = &world.threads[id as usize];
             let is_behind = thread.seen_activity != world.processes[process].activity;
@@ -68,12 +74,16 @@ impl Caller {
             }
             world.found_something();
         }
-        let (Some(id), activity) = (world.current, world.processes[process].activity) else {
+        let Some(id) = world.current else {
             return;
         };
+        let seen = (
+            world.processes[process].activity,
+            world.processes[process].hints,
+        );
         let thread = &mut world.threads[id as usize];
         if wakeup == Wakeup::Activity {
-            (thread.seen_activity, thread.recheck_at) = (activity, NEVER);
+            (thread.seen_activity, thread.seen_hints) = seen;
         }
         if let Some(waker) = thread.woken.take() {
             world.acquire(&waker);
@@ -107,38 +117,50 @@ impl Caller {
         world.acquire(&last);
     }
 
+    #[inline]
     pub(super) fn lock<'a>(&'a self, mut world: Guard<'a>, id: usize) {
         let caller = world.current;
         if let Some(holder) = world.hosts.locks[id].holder {
-            match caller.filter(|_| !std::thread::panicking()) {
-                Some(waiter) => {
-                    world.hosts.locks[id].waiters.push_back(waiter);
-                    while world.hosts.locks[id].holder != caller {
-                        let woken = self.wait(world, Wait::directly_for("a lock"));
-                        world = woken.expect("only an unwinding thread cannot wait");
-                    }
-                }
-                // This thread cannot wait, so the holder unwinds first, and hands over to nobody.
-                None => {
-                    let waiters = std::mem::take(&mut world.hosts.locks[id].waiters);
-                    drop(world);
-                    self.shared.end(holder);
-                    world = self.shared.world();
-                    world.hosts.locks[id].waiters = waiters;
-                }
-            }
+            world = self.wait_for_lock(world, id, holder);
         }
         world.hosts.locks[id].holder = caller;
-        let released = std::mem::take(&mut world.hosts.locks[id].clock);
-        world.acquire(&released);
+        if world.settings.check {
+            let released = std::mem::take(&mut world.hosts.locks[id].clock);
+            world.acquire(&released);
+        }
+    }
+
+    #[cold]
+    fn wait_for_lock<'a>(&'a self, mut world: Guard<'a>, id: usize, holder: u32) -> Guard<'a> {
+        let caller = world.current;
+        match caller.filter(|_| !std::thread::panicking()) {
+            Some(waiter) => {
+                world.hosts.locks[id].waiters.push_back(waiter);
+                while world.hosts.locks[id].holder != caller {
+                    let woken = self.wait(world, Wait::directly_for("a lock"));
+                    world = woken.expect("only an unwinding thread cannot wait");
+                }
+            }
+            // This thread cannot wait, so the holder unwinds first, and hands over to nobody.
+            None => {
+                let waiters = std::mem::take(&mut world.hosts.locks[id].waiters);
+                drop(world);
+                self.shared.end(holder);
+                world = self.shared.world();
+                world.hosts.locks[id].waiters = waiters;
+            }
+        }
+        world
     }
 }
 
 impl World {
+    #[inline]
     pub(super) fn unlock(&mut self, process: u32, id: usize) {
-        let clock = self.publish();
+        if self.settings.check {
+            self.hosts.locks[id].clock = self.publish();
+        }
         let (lock, threads) = (&mut self.hosts.locks[id], &self.threads);
-        lock.clock = clock;
         // Straight to the next waiter, or a loop that locks again at once would starve it.
         lock.holder = std::iter::from_fn(|| lock.waiters.pop_front())
             .find(|&id| !threads[id as usize].ending);

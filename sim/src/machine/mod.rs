@@ -3,6 +3,7 @@
 mod facts;
 mod nics;
 
+use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
 
 use gdrkit::backend::gpu::{GpuInfo, WritesOrdering};
@@ -65,7 +66,19 @@ pub struct Machine {
     healthy: OnceLock<Arc<MachineFacts>>,
 }
 
+thread_local! {
+    static LATEST: RefCell<Option<Arc<Machine>>> = const { RefCell::new(None) };
+}
+
 impl Machine {
+    /// This thread's latest machine again, if it is the same: a loop over seeds describes it once.
+    pub(crate) fn shared(cluster: &Cluster, defects: &[Defect]) -> Arc<Self> {
+        LATEST.with_borrow_mut(|latest| {
+            latest.take_if(|machine| machine.cluster != *cluster || machine.defects != defects);
+            Arc::clone(latest.get_or_insert_with(|| Arc::new(Self::new(cluster, defects))))
+        })
+    }
+
     /// Describes the nodes of a cluster.
     pub fn new(cluster: &Cluster, defects: &[Defect]) -> Self {
         let (model, topology) = (cluster.gpu(), cluster.topology());

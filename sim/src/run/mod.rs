@@ -58,7 +58,7 @@ pub struct Sim {
     cluster: Cluster,
     defects: Vec<Defect>,
     seed: u64,
-    settings: Arc<Settings>,
+    settings: Settings,
     scripted: Vec<(Fault, When)>,
     random_faults: Option<(usize, Vec<FaultKind>)>,
     machine: OnceLock<Arc<Machine>>,
@@ -93,7 +93,7 @@ impl Sim {
             cluster,
             defects: Vec::new(),
             seed: 0,
-            settings: Arc::new(settings),
+            settings,
             scripted: Vec::new(),
             random_faults: None,
             machine: OnceLock::new(),
@@ -101,7 +101,7 @@ impl Sim {
     }
 
     fn set(mut self, change: impl FnOnce(&mut Settings)) -> Self {
-        change(Arc::make_mut(&mut self.settings));
+        change(&mut self.settings);
         self
     }
 
@@ -245,6 +245,6 @@ impl Sim {
 
     fn machine(&self) -> &Arc<Machine> {
         self.machine
-            .get_or_init(|| Arc::new(Machine::new(&self.cluster, &self.defects)))
+            .get_or_init(|| Machine::shared(&self.cluster, &self.defects))
     }
 }

@@ -20,7 +20,7 @@ use crate::cluster;
 use crate::fabric::Picos;
 use crate::memory::{Mapping, PAGE_BYTES};
 use crate::nic::{Context, Object, QpSetup, Refusal};
-use crate::world::{Caller, Guard, NEVER, Tempo, Wait, Wakeup, World, deadline_of};
+use crate::world::{Caller, Guard, Tempo, Wait, Wakeup, World, deadline_of};
 
 /// A simulated process's RDMA NICs.
 pub struct SimVerbs(pub(crate) Caller);
@@ -502,8 +502,7 @@ impl Verbs for SimVerbs {
             else {
                 return Ok(cq.map(|cq| world.network.devices[device].cq_numbers[&cq]));
             };
-            let state = &mut world.threads[thread as usize];
-            (state.notifier, state.recheck_at) = (Some((device, notifier.id)), NEVER);
+            world.threads[thread as usize].notifier = Some((device, notifier.id));
             world = self.0.wait(world, wait)?;
             world.threads[thread as usize].notifier = None;
         }

@@ -237,11 +237,15 @@ impl World {
         }
     }
 
-    fn land(&mut self, pieces: &Pieces, data: &Data) {
+    /// Stores bytes, and ends the idling of a CPU that may poll them and gets no completion.
+    fn land(&mut self, operation: Operation, pieces: &Pieces, data: &Data) {
         store(self, pieces, data);
-        if let Some(piece) = pieces
-            .first()
-            .filter(|piece| piece.mapping.store.kind == MemoryKind::Host)
+        let completes = matches!(
+            operation,
+            Operation::Send | Operation::SendWithImmediate(_) | Operation::WriteWithImmediate(..)
+        );
+        if let (false, Some(piece)) = (completes, pieces.first())
+            && piece.mapping.store.kind == MemoryKind::Host
         {
             self.activity(piece.mapping.process);
         }
@@ -354,7 +358,7 @@ impl Environment for World {
         for segment in to {
             let data = reader.take(segment.span.len);
             if let Some(pieces) = self.dma(&mut dma, party.as_ref(), segment, Mode::Write) {
-                self.land(&pieces, &data);
+                self.land(dma.operation, &pieces, &data);
             }
         }
     }
@@ -372,7 +376,7 @@ impl Environment for World {
             .dma(&mut dma, party.as_ref(), &word, Mode::Atomic)
             .unwrap_or_default();
         let old = load(&pieces).to_word();
-        self.land(&pieces, &Data::from_word(change(old)));
+        self.land(dma.operation, &pieces, &Data::from_word(change(old)));
         Payload {
             data: Data::from_word(old),
             place: None,

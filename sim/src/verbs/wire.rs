@@ -365,7 +365,7 @@ impl World {
                 super::dma::name_of(request.operation),
                 request.note.as_ref().and_then(|post| post.site),
             );
-            self.trace.span(
+            self.trace.record(
                 sent.sent_at,
                 self.cursor.saturating_sub(sent.sent_at),
                 track,

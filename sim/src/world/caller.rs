@@ -25,12 +25,16 @@ const SPARE_STACKS: usize = 64;
 /// saves most of the switches.
 const RUN_AHEAD: Picos = 2 * MICROSECOND;
 
+/// A progress loop looks at several things before it idles.
+const MISSES_BEFORE_YIELDING: u64 = 16;
+
 thread_local! {
     static STACKS: RefCell<Vec<DefaultStack>> = const { RefCell::new(Vec::new()) };
     /// Its address tells OS threads apart.
     static OS_THREAD: u8 = const { 0 };
 }
 
+#[inline]
 fn os_thread() -> usize {
     OS_THREAD.with(|mark| std::ptr::from_ref(mark).addr())
 }
@@ -110,6 +114,7 @@ impl Shared {
             Some(world.processes[thread.process as usize].rank),
             thread.call.1,
         );
+        (world.undisturbed_until, world.misses.0) = (0, 0);
         drop(world);
 
         let outcome = routine.0.resume(());
@@ -133,7 +138,7 @@ impl Shared {
                 }
             }
         }
-        (world.current, world.cursor) = (outer.0, outer.1);
+        (world.current, world.cursor, world.undisturbed_until) = (outer.0, outer.1, 0);
         self.yielder.set(outer.2);
         drop(world);
     }
@@ -162,6 +167,7 @@ impl Shared {
         if polls_futures {
             world.share_with_futures(process);
         }
+        let (misses, activity) = (world.misses, world.processes[process].activity);
         drop(world);
         let yielder = self.yielder.get();
         // SAFETY: a thread is running, so this is its coroutine's yielder.
@@ -170,6 +176,9 @@ impl Shared {
 
         let mut world = self.world.borrow_mut();
         (world.call, world.site) = call;
+        if world.processes[process].activity == activity {
+            world.misses = misses;
+        }
         if polls_futures {
             world.share_with_futures(process);
         }
@@ -220,29 +229,40 @@ impl Caller {
         self.spend(world, tempo, cost)
     }
 
+    #[inline]
     fn spend<'a>(&'a self, mut guard: Guard<'a>, tempo: Tempo, cost: Picos) -> Guard<'a> {
         let world = &mut *guard;
-        let Some(id) = world.current else {
-            return guard;
-        };
         self.shared.heartbeat.beat(world.site);
         world.stats.calls += 1;
-        world.trace.span(
-            world.cursor,
-            cost,
-            Track::Thread(id),
-            world.call,
-            world.site,
-        );
         world.cursor += cost;
         let process = &mut world.processes[self.process as usize];
         process.calls += 1;
         if tempo == Tempo::Works {
             process.busy_at = world.cursor;
             process.working += cost;
-            world.threads[id as usize].misses.0 = 0;
+            world.misses.0 = 0;
+            world.trace.mix(world.cursor, self.process.into());
         }
-        if process.calls > world.settings.step_limit {
+        match world.cursor < world.undisturbed_until {
+            true => guard,
+            false => self.attend(guard, cost),
+        }
+    }
+
+    /// All else that a call may involve: the trace, the step limit, faults and other threads.
+    fn attend<'a>(&'a self, mut guard: Guard<'a>, cost: Picos) -> Guard<'a> {
+        let world = &mut *guard;
+        let Some(id) = world.current else {
+            return guard;
+        };
+        world.trace.record(
+            world.cursor - cost,
+            cost,
+            Track::Thread(id),
+            world.call,
+            world.site,
+        );
+        if world.processes[self.process as usize].calls > world.settings.step_limit {
             world.report_step_limit(id);
         }
         if world.faults.watches_calls {
@@ -252,11 +272,14 @@ impl Caller {
             world.cursor += world.delay() / 16;
         }
         let lead = if world.settings.timed { RUN_AHEAD } else { 0 };
-        let in_time = world.cursor <= world.queue.now + lead && world.actions.is_empty();
-        if in_time && !world.stopped && !world.threads[id as usize].ending {
-            return guard;
+        let until = world.queue.now + lead;
+        if world.cursor >= until || world.stopped || world.threads[id as usize].ending {
+            return self.catch_up(guard);
         }
-        self.catch_up(guard)
+        if !world.faults.watches_calls && !world.settings.trace {
+            world.undisturbed_until = until;
+        }
+        guard
     }
 
     /// Lets everything happen that is due before the running thread's time.
@@ -336,28 +359,34 @@ impl Caller {
         };
         let (started, c_call) = (world.cursor, world.c_call);
         world.threads[id as usize].state = State::Blocked(wait);
+        if wait.wakeup == Wakeup::Activity {
+            world.processes[self.process as usize].idlers.push(id);
+        }
         world.set_timer(id);
         let mut world = self.shared.suspend(world, id);
         world.c_call = c_call;
         let (waited, site) = (world.cursor - started, world.site);
         world
             .trace
-            .span(started, waited, Track::Thread(id), wait.what, site);
+            .record(started, waited, Track::Thread(id), wait.what, site);
         Ok(world)
     }
 
     /// A poll has found nothing. A bare loop of them advances in slowly growing steps, which any
     /// activity in the process cuts short.
+    #[inline]
     pub fn missed<'a>(&'a self, mut world: Guard<'a>) {
-        let (Some(id), cursor) = (world.current, world.cursor) else {
-            return;
-        };
-        let (count, since) = &mut world.threads[id as usize].misses;
-        *count += 1;
-        if *count == 1 {
-            *since = cursor;
+        world.misses.0 += 1;
+        match world.misses.0 {
+            1 => world.misses.1 = world.cursor,
+            ..=MISSES_BEFORE_YIELDING => {}
+            _ => self.spin(world),
         }
-        let (count, spun) = (*count, cursor.saturating_sub(*since));
+    }
+
+    fn spin<'a>(&'a self, world: Guard<'a>) {
+        let (cursor, (count, since)) = (world.cursor, world.misses);
+        let spun = cursor.saturating_sub(since);
         let step = (spun / 1024).min(10_000 * MICROSECOND);
         if step >= 100 * NANOSECOND && count > 64 {
             let wait = Wait {
@@ -369,9 +398,8 @@ impl Caller {
                 },
                 wakeup: Wakeup::Activity,
             };
-            world.threads[id as usize].recheck_at = NEVER;
             drop(self.wait(world, wait));
-        } else if count > 8 {
+        } else {
             drop(self.catch_up(world));
         }
     }

@@ -1,10 +1,8 @@
 //! The future: timed events, and flows that finish.
 
-use std::cmp::Ordering;
-use std::collections::BinaryHeap;
-
 use slab::Slab;
 
+use super::agenda::Agenda;
 use super::{NEVER, World};
 use crate::fabric::{Picos, RouteId};
 use crate::nic::Timer;
@@ -63,61 +61,28 @@ pub(crate) enum Action {
     Reap(u32),
 }
 
-struct Entry {
-    /// The time, then the order of scheduling.
-    key: u128,
-    event: Event,
-}
-
-impl Ord for Entry {
-    fn cmp(&self, other: &Self) -> Ordering {
-        other.key.cmp(&self.key)
-    }
-}
-
-impl PartialOrd for Entry {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for Entry {
-    fn eq(&self, other: &Self) -> bool {
-        self.key == other.key
-    }
-}
-
-impl Eq for Entry {}
-
 #[derive(Default)]
 pub(crate) struct Queue {
     /// Everything before this time has happened.
     pub now: Picos,
-    heap: BinaryHeap<Entry>,
-    scheduled: u64,
+    agenda: Agenda<Event>,
     /// What happens when each flow finishes.
     flows: Slab<Event>,
 }
 
 impl Queue {
-    fn next_time(&self) -> Picos {
-        self.heap
-            .peek()
-            .map_or(NEVER, |entry| (entry.key >> 64) as Picos)
-    }
-
     pub(super) fn pending(&self) -> impl Iterator<Item = Event> {
         let flows = self.flows.iter().map(|(_, &event)| event);
-        self.heap.iter().map(|entry| entry.event).chain(flows)
+        self.agenda.pending().chain(flows)
     }
 }
 
 impl World {
     /// Schedules an event, at the present if `at` has passed.
+    #[inline]
     pub(crate) fn schedule(&mut self, at: Picos, event: Event) {
-        self.queue.scheduled += 1;
-        let key = u128::from(at.max(self.queue.now)) << 64 | u128::from(self.queue.scheduled);
-        self.queue.heap.push(Entry { key, event });
+        let now = self.queue.now;
+        self.queue.agenda.push(now, at.max(now), event);
     }
 
     /// Starts a flow now, and raises `event` when its last byte has left.
@@ -127,8 +92,10 @@ impl World {
     }
 
     /// When the next thing happens.
+    #[inline]
     pub(crate) fn next_time(&mut self) -> Picos {
         self.queue
+            .agenda
             .next_time()
             .min(self.fabric.next_finish().unwrap_or(NEVER))
     }
@@ -149,8 +116,8 @@ impl World {
             }
             self.queue.now = self.queue.now.max(time);
             self.cursor = self.queue.now;
-            let event = match self.queue.next_time() == time {
-                true => self.queue.heap.pop().map(|entry| entry.event),
+            let event = match self.queue.agenda.next_time() == time {
+                true => self.queue.agenda.pop(),
                 false => (self.fabric.pop_finished(self.cursor))
                     .map(|token| self.queue.flows.remove(token as usize)),
             };

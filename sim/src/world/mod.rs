@@ -4,6 +4,7 @@
 //! for the length of a backend call; between calls, [`events`] moves devices and time forward. User
 //! code never runs, and no user value is dropped, while the world is borrowed.
 
+mod agenda;
 mod budget;
 mod caller;
 mod events;
@@ -45,7 +46,7 @@ const MAX_FINDINGS: usize = 24;
 pub(crate) struct World {
     pub cluster: Cluster,
     pub machine: Arc<Machine>,
-    pub settings: Arc<Settings>,
+    pub settings: Settings,
     pub random: fastrand::Rng,
 
     /// The time of whoever is running. A thread may be a little ahead of `queue.now`.
@@ -58,6 +59,10 @@ pub(crate) struct World {
     pub processes: Vec<Process>,
     pub threads: Vec<Thread>,
     pub current: Option<u32>,
+    /// Until this time of its own, the running thread's calls need no more than counting.
+    pub undisturbed_until: Picos,
+    /// How many of its polls in a row have found nothing, and since when.
+    pub misses: (u64, Picos),
     /// The backend call in progress, and where it was made.
     pub call: &'static str,
     pub site: Option<Site>,
@@ -95,11 +100,11 @@ pub(crate) fn deadline_of(time: gdrkit::Time) -> Picos {
 }
 
 impl World {
-    pub fn new(machine: &Arc<Machine>, settings: &Arc<Settings>, seed: u64) -> Self {
+    pub fn new(machine: &Arc<Machine>, settings: &Settings, seed: u64) -> Self {
         Self {
             cluster: machine.cluster.clone(),
             machine: Arc::clone(machine),
-            settings: Arc::clone(settings),
+            settings: settings.clone(),
             random: fastrand::Rng::with_seed(seed),
             cursor: 0,
             queue: Queue::default(),
@@ -108,6 +113,8 @@ impl World {
             processes: Vec::new(),
             threads: Vec::new(),
             current: None,
+            undisturbed_until: 0,
+            misses: (0, 0),
             call: "",
             site: None,
             c_call: "",
@@ -124,6 +131,7 @@ impl World {
     }
 
     /// How late a device is: nothing in a timed run, else from a nanosecond to 0.13 ms.
+    #[inline]
     pub fn delay(&mut self) -> Picos {
         if self.settings.timed {
             return 0;
@@ -133,6 +141,7 @@ impl World {
     }
 
     /// True once in `times`, and never in a timed run.
+    #[inline]
     pub fn rarely(&mut self, times: u32) -> bool {
         !self.settings.timed && self.random.u32(..times) == 0
     }
@@ -153,15 +162,18 @@ impl World {
             self.findings.push(finding);
         }
         self.stopped |= ends_the_run;
+        self.undisturbed_until = 0;
     }
 
     /// The clock of the running thread, if the checker is on.
+    #[inline]
     pub fn own_clock(&mut self) -> Option<&mut Clock> {
         let thread = self.current.filter(|_| self.settings.check)?;
         Some(&mut self.threads[thread as usize].clock)
     }
 
     /// The running thread in its present call, if the checker is on.
+    #[inline]
     pub fn cpu_party(&self) -> Option<Party> {
         let thread = self.current.filter(|_| self.settings.check)?;
         let clock = &self.threads[thread as usize].clock;
@@ -174,11 +186,13 @@ impl World {
     }
 
     /// What the running thread has done so far, for another to come after.
+    #[inline]
     pub fn publish(&mut self) -> Clock {
         self.own_clock().map(Clock::publish).unwrap_or_default()
     }
 
     /// The running thread comes after `clock`.
+    #[inline]
     pub fn acquire(&mut self, clock: &Clock) {
         if let Some(own) = self.own_clock() {
             own.acquire(clock);
@@ -188,9 +202,7 @@ impl World {
     /// The running thread is not spinning: what it looked at has changed.
     #[inline]
     pub fn found_something(&mut self) {
-        if let Some(thread) = self.current {
-            self.threads[thread as usize].misses.0 = 0;
-        }
+        self.misses.0 = 0;
     }
 
     /// Whether a test has asked for the wait in progress to be left out.

@@ -25,6 +25,10 @@ pub(crate) struct Process {
     pub posting: Picos,
     /// Counts what ends an idle.
     pub activity: u64,
+    /// The threads whose waits that ends.
+    pub idlers: Vec<u32>,
+    /// Counts the unlocks and releases, after which idlers look again sooner or later.
+    pub hints: u64,
     /// When a thread last did more than poll.
     pub busy_at: Picos,
     /// What the process's futures have done, which they may all know of.
@@ -67,6 +71,8 @@ impl World {
             working: 0,
             posting: 0,
             activity: 0,
+            idlers: Vec::new(),
+            hints: 0,
             busy_at: self.cursor,
             futures: Clock::default(),
             space: Space::new(self.random.u64(..)),
@@ -88,6 +94,7 @@ impl World {
     /// Kills a process. It loses its devices and sockets now, so that its unwinding tells nobody.
     pub(crate) fn kill(&mut self, process: u32) {
         self.processes[process as usize].alive = false;
+        self.undisturbed_until = 0;
         let mut deeds = self.fail_gpus_of(process, CudaCode::DEINITIALIZED);
         for &id in &self.processes[process as usize].threads {
             let thread = &mut self.threads[id as usize];

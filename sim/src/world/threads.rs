@@ -67,10 +67,8 @@ pub(crate) struct Thread {
     pub woken: Option<Clock>,
     /// The process's activity count when it last idled.
     pub seen_activity: u64,
-    /// When to look again, because another thread has unlocked something.
-    pub recheck_at: Picos,
-    /// How many polls in a row have found nothing, and since when.
-    pub misses: (u64, Picos),
+    /// The process's hints that it has made or heeded.
+    pub seen_hints: u64,
     /// The completion channel that it sleeps on.
     pub notifier: Option<(usize, usize)>,
     /// The earliest `Deadline` event that is scheduled for it.
@@ -80,9 +78,6 @@ pub(crate) struct Thread {
 impl Thread {
     pub fn deadline(&self) -> Picos {
         match self.state {
-            State::Blocked(wait) if wait.wakeup == Wakeup::Activity => {
-                wait.deadline.min(self.recheck_at)
-            }
             State::Blocked(wait) => wait.deadline,
             State::Ready | State::Ended => NEVER,
         }
@@ -113,8 +108,7 @@ impl World {
             waker: None,
             woken: None,
             seen_activity: 0,
-            recheck_at: NEVER,
-            misses: (0, self.cursor),
+            seen_hints: 0,
             notifier: None,
             timer_at: NEVER,
         });
@@ -136,6 +130,9 @@ impl World {
             .threads
             .retain(|&live| live != id);
         joiners.into_iter().for_each(|joiner| self.wake(joiner));
+        self.processes[process as usize]
+            .idlers
+            .retain(|&idler| idler != id);
         self.activity(process);
     }
 
@@ -144,6 +141,8 @@ impl World {
         let thread = &mut self.threads[id as usize];
         if let State::Blocked(_) = thread.state {
             thread.state = State::Ready;
+            let idlers = &mut self.processes[thread.process as usize].idlers;
+            idlers.retain(|&idler| idler != id);
             let at = thread.time.max(self.cursor);
             if self.current.is_none() && self.settings.timed && at == self.queue.now {
                 return self.actions.push_back(Action::Run(id));
@@ -168,32 +167,42 @@ impl World {
         let state = &mut self.processes[process as usize];
         state.activity += 1;
         state.busy_at = self.cursor;
-        for index in 0..state.threads.len() {
-            let id = self.processes[process as usize].threads[index];
-            let thread = &mut self.threads[id as usize];
-            thread.misses.0 = 0;
-            if matches!(thread.state, State::Blocked(wait) if wait.wakeup == Wakeup::Activity) {
-                self.wake(id);
+        while let Some(&idler) = self.processes[process as usize].idlers.first() {
+            self.wake(idler);
+        }
+        self.found_something();
+    }
+
+    /// The running thread may have changed what others poll under a lock. A real `idle` would
+    /// return sooner or later, so theirs do.
+    #[inline]
+    pub(crate) fn hint_activity(&mut self, process: u32) {
+        let state = &mut self.processes[process as usize];
+        state.hints += 1;
+        if let Some(id) = self.current {
+            self.threads[id as usize].seen_hints += 1;
+        }
+        if !state.idlers.is_empty() {
+            self.shorten_idling(process as usize);
+        }
+    }
+
+    fn shorten_idling(&mut self, process: usize) {
+        let at = self.recheck_time(process);
+        for index in 0..self.processes[process].idlers.len() {
+            let id = self.processes[process].idlers[index];
+            if let State::Blocked(wait) = &mut self.threads[id as usize].state {
+                wait.deadline = wait.deadline.min(at);
+                self.set_timer(id);
             }
         }
     }
 
-    /// The running thread may have changed what others poll under a lock. A real `idle` would
-    /// return sooner or later, so theirs do; ever later, or two pollers would never rest.
-    pub(crate) fn hint_activity(&mut self, process: u32) {
-        let state = &self.processes[process as usize];
-        let quiet_for = self.cursor.saturating_sub(state.busy_at);
-        if state.threads.len() < 2 || quiet_for > STUCK_AFTER {
-            return;
-        }
-        let at = self.cursor + (quiet_for / 32).max(50 * MICROSECOND);
-        for index in 0..state.threads.len() {
-            let id = self.processes[process as usize].threads[index];
-            if Some(id) != self.current {
-                let thread = &mut self.threads[id as usize];
-                thread.recheck_at = thread.recheck_at.min(at);
-                self.set_timer(id);
-            }
+    /// When an idler heeds a hint: ever later, or two pollers would never rest.
+    pub(crate) fn recheck_time(&self, process: usize) -> Picos {
+        match self.cursor.saturating_sub(self.processes[process].busy_at) {
+            quiet_for @ ..=STUCK_AFTER => self.cursor + (quiet_for / 32).max(50 * MICROSECOND),
+            _ => NEVER,
         }
     }
 

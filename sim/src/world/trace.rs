@@ -64,33 +64,12 @@ impl Trace {
         self.hash = mixed ^ (mixed >> 32);
     }
 
-    #[inline]
-    pub fn span(
-        &mut self,
-        start: Picos,
-        duration: Picos,
-        track: Track,
-        name: &'static str,
-        site: Option<Site>,
-    ) {
-        let (Track::Thread(id)
-        | Track::Stream { number: id, .. }
-        | Track::QueuePair { number: id, .. }) = track
-        else {
-            return self.record(start, duration, track, name, site);
-        };
-        let ends = name.as_bytes().first().zip(name.as_bytes().last());
-        let word = ends.map_or(0, |(&first, &last)| u64::from(first) << 8 | u64::from(last));
-        self.mix(start, (u64::from(id) << 24 | word << 8) ^ name.len() as u64);
-        self.record(start, duration, track, name, site);
-    }
-
     pub fn instant(&mut self, time: Picos, track: Track, name: &'static str) {
-        self.span(time, 0, track, name, None);
+        self.record(time, 0, track, name, None);
     }
 
     #[inline]
-    fn record(
+    pub fn record(
         &mut self,
         start: Picos,
         duration: Picos,
