@@ -58,12 +58,11 @@ impl<B: Backend> Shared<B> {
             if done(&engine) {
                 return engine;
             }
-            if let Some(now) = now {
-                let deadline = *fixed_deadline.get_or_insert_with(|| deadline(now));
-                if now >= deadline {
-                    return engine;
-                }
-                self.idle(engine, deadline);
+            fixed_deadline = fixed_deadline.or_else(|| now.map(&deadline));
+            match fixed_deadline {
+                Some(deadline) if now.is_some_and(|now| now >= deadline) => return engine,
+                Some(deadline) => self.idle(engine, deadline),
+                None => {}
             }
         }
     }

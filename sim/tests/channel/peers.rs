@@ -60,6 +60,7 @@ fn cw11_a_frozen_peer_is_cut_off_before_a_buffer_comes_back(#[values(0, 1)] froz
             if rank.index() == frozen {
                 let early = (!side.is_first()).then(|| side.recv(LEN));
                 side.meet();
+                side.linger(Duration::from_millis(1));
                 freeze();
                 let result = early.unwrap_or_else(|| side.send(LEN, 1)).wait();
                 result.inspect(|buffer| holds(buffer, 1)).ok();
@@ -67,6 +68,7 @@ fn cw11_a_frozen_peer_is_cut_off_before_a_buffer_comes_back(#[values(0, 1)] froz
             }
             let early = (!side.is_first()).then(|| side.recv(LEN));
             side.meet();
+            side.linger(SECOND / 10);
             let transfer = early.unwrap_or_else(|| side.send(LEN, 1));
             let limit = side.after(4 * SECOND);
             let mut buffer = match transfer.wait_until(side.after(SECOND)) {
@@ -83,17 +85,25 @@ fn cw11_a_frozen_peer_is_cut_off_before_a_buffer_comes_back(#[values(0, 1)] froz
     });
 }
 
-#[test]
-fn a_partition_ends_each_operation_by_its_deadline() {
-    let networked = [Setup::Gdr, Setup::Rdma, Setup::StagedRdma, Setup::Tcp];
+#[rstest]
+fn a_partition_ends_each_operation_by_its_deadline(#[values(8, LEN)] len: u64) {
+    let networked = [
+        Setup::Gdr,
+        Setup::Rdma,
+        Setup::StagedRdma,
+        Setup::Tcp,
+        Setup::TcpHost,
+    ];
     explore(&networked, 0..1, |setup, rank| {
         setup.side(rank, |side| {
             side.exchange(&side.channel);
+            let early = (!side.is_first()).then(|| side.recv(len));
             side.linger(SECOND);
             side.swap(b"");
             rank.inject(Fault::Partition { a: 0, b: 1 });
             let deadline = side.after(2 * SECOND);
-            let failed = side.start(LEN, 1).wait_until(deadline).unwrap_err();
+            let transfer = early.unwrap_or_else(|| side.send(len, 1));
+            let failed = transfer.wait_until(deadline).unwrap_err();
             assert!(matches!(failed.error, Error::TimedOut), "{failed}");
             assert!(side.after(Duration::ZERO) < deadline + SECOND / 10);
             failed.into_buffer().fill(&Pattern::byte(0)).unwrap();
@@ -116,6 +126,7 @@ fn a_lessee_that_ignores_a_revocation_is_cut_off() {
                 };
                 write().wait().unwrap();
                 side.meet();
+                side.linger(SECOND / 2);
                 side.backend.host().sleep(50 * SECOND);
                 write().wait().unwrap_err();
                 return;

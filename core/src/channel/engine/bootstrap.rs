@@ -242,7 +242,7 @@ impl<B: Backend> Engine<B> {
             let Ok(Some((socket, _))) = host.accept(&self.door().listener) else {
                 return;
             };
-            self.worked = true;
+            self.goes_again = true;
             let deadline = host.now() + GREETING_TIME;
             let strangers = self.door().strangers.iter();
             if strangers.len() >= MAX_STRANGERS
@@ -284,7 +284,7 @@ impl<B: Backend> Engine<B> {
         };
         match connection.receive(self.backend.host(), &mut self.scratch.socket_bytes) {
             Ok(None) => return,
-            Ok(Some(1..)) => self.worked = true,
+            Ok(Some(1..)) => self.goes_again = true,
             Ok(Some(0)) | Err(_) => return self.turn_away(index, None),
         }
         let mut bytes = &connection.inbox[..];

@@ -81,6 +81,10 @@ impl<B: Backend> Engine<B> {
                 deadline,
                 departed: false,
             });
+            if peer.control.acknowledged < peer.control.vital {
+                // Its completion covers the frames before it, which may have none of their own (V10).
+                self.tell(index, &Frame::Credit(0));
+            }
             self.attend(index);
         }
     }

@@ -130,15 +130,18 @@ impl<B: Backend> Engine<B> {
         };
         op.pieces.first.0 = span;
         op.pieces.rest.clear();
-        let mut nics = working_nics(&self.ports);
-        !self.config.exact_registration
-            && nics.all(|(index, nic)| match &buffer.piece_of(nic, ACCESS, span) {
-                Ok(Some(piece)) => {
-                    op.pieces.first.1.set(index, piece.keys);
-                    piece.span.len == span.len
+        if self.config.exact_registration {
+            return false;
+        }
+        for (index, nic) in working_nics(&self.ports) {
+            match &buffer.piece_of(nic, ACCESS, span) {
+                Ok(Some(piece)) if piece.span.len == span.len => {
+                    op.pieces.first.1.set(index, piece.keys)
                 }
-                _ => false,
-            })
+                _ => return false,
+            }
+        }
+        true
     }
 
     /// Finds the `pieces` of an operation's memory, which is one span.

@@ -143,7 +143,7 @@ impl<B: Backend> Engine<B> {
     #[inline(never)]
     fn poll_marks_of(&mut self, index: usize) {
         while let Some((waiter, result)) = self.marks.take_due(index) {
-            self.worked = true;
+            self.busy = true;
             match waiter {
                 Waiter::Op(id) if self.ops.pending(id).is_some() => {
                     self.poll_streams(id);

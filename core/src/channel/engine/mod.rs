@@ -134,8 +134,10 @@ pub(super) struct Engine<B: Backend> {
     sockets_read: bool,
     sweep_due: Time,
     rounds: u32,
-    /// Whether the last round found anything to do.
-    worked: bool,
+    /// Whether the last round found completions or finished stream work.
+    busy: bool,
+    /// Whether it may have left something for the next round that no device will announce.
+    goes_again: bool,
     /// Whether the endpoint is closing, and so admits no new peer.
     winding_down: bool,
 }
@@ -183,7 +185,8 @@ impl<B: Backend> Engine<B> {
             sockets_read: false,
             sweep_due: Time::ZERO,
             rounds: 0,
-            worked: false,
+            busy: false,
+            goes_again: false,
             winding_down: false,
         };
         if engine.config.gpu.is_some() && engine.site.no_gdr.is_some() {
@@ -214,13 +217,13 @@ impl<B: Backend> Engine<B> {
     /// One round of everything that can advance. Returns the time, if it was read, as it is in
     /// every round that finds nothing to do.
     pub fn progress(&mut self) -> Option<Time> {
-        self.worked = false;
+        (self.busy, self.goes_again, self.sockets_read) = (false, false, false);
         self.rounds = self.rounds.wrapping_add(1);
         self.poll_ports();
         self.poll_marks();
         // A pull may rely on the sender's offer only just after a look for its goodbye.
         let urgent = self.socket_users > 0 || !self.pulls_due.is_empty();
-        let routine = !self.worked || self.rounds.is_multiple_of(ROUNDS_PER_CLOCK);
+        let routine = !self.busy || self.rounds.is_multiple_of(ROUNDS_PER_CLOCK);
         let now = (urgent || routine).then(|| self.poll_slow_sources());
         if !self.pulls_due.is_empty() {
             self.run_pulls();
@@ -259,7 +262,7 @@ impl<B: Backend> Engine<B> {
         }
         while let Some(&(_, timer)) = self.timers.first().filter(|(due, _)| *due <= now) {
             self.timers.pop_first();
-            self.worked = true;
+            self.goes_again = true;
             match timer {
                 Timer::Deadline(id) => self.expire(id),
                 Timer::Unanswered(id) => self.cut_off_for(id),
@@ -277,7 +280,8 @@ impl<B: Backend> Engine<B> {
             self.dirty.len() + self.attention.len() + self.pulls_due.len() + self.unflushed.len();
         let timer = self.timers.first().map_or(Time::NEVER, |&(due, _)| due);
         let sockets = (!self.sockets_read).then_some(self.sockets_due);
-        (!self.worked && waiting == 0).then(|| timer.min(sockets.unwrap_or(Time::NEVER)))
+        (!self.goes_again && waiting == 0 && !self.staging.can_feed())
+            .then(|| timer.min(sockets.unwrap_or(Time::NEVER)))
     }
 
     fn set_timer(&mut self, due: Time, timer: Timer) {

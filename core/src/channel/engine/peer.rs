@@ -388,7 +388,7 @@ impl<B: Backend> Engine<B> {
 
     #[inline(never)]
     fn attend_to(&mut self, index: PeerIndex) {
-        self.worked = true;
+        self.goes_again = true;
         self.peers[index].attention = false;
         let now = self.backend.host().now();
         self.advance_dial(index, now);

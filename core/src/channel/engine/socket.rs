@@ -8,7 +8,8 @@ use crate::channel::Refusal;
 use crate::channel::wire::{self, Frame, MAX_GREETING_BYTES, VERSION};
 use crate::{Backend, Host};
 
-/// The most that one `recv` puts in an inbox.
+/// The most that one `recv` puts in an inbox: at first, and once that has not been enough.
+const FIRST_READ_BYTES: usize = 512;
 const READ_BYTES: usize = 20 << 10;
 /// The most that is read from one socket in a round, so that the others get their turn.
 const ROUND_BYTES: u64 = 1 << 20;
@@ -68,10 +69,13 @@ impl<B: Backend> Connection<B> {
 
     /// One `recv` into the inbox.
     pub fn receive(&mut self, host: &B::Host, scratch: &mut Vec<u8>) -> Result<Option<usize>> {
-        scratch.resize(READ_BYTES, 0);
+        scratch.resize(scratch.len().max(FIRST_READ_BYTES), 0);
         let received = host.recv(&self.socket, scratch)?;
-        self.inbox
-            .extend_from_slice(&scratch[..received.unwrap_or(0)]);
+        let len = received.unwrap_or(0);
+        self.inbox.extend_from_slice(&scratch[..len]);
+        if len == scratch.len() {
+            scratch.resize(READ_BYTES, 0);
+        }
         Ok(received)
     }
 
@@ -115,10 +119,11 @@ impl<B: Backend> Engine<B> {
         while total < ROUND_BYTES && self.connection(peer).is_some() {
             let (received, room) = self.receive_cargo(peer).unwrap_or_else(|| {
                 let connection = self.peers[peer].connection.as_mut().expect("it is there");
+                let room = self.scratch.socket_bytes.len();
                 let received =
                     connection.receive(self.backend.host(), &mut self.scratch.socket_bytes);
                 self.empty_inbox(peer);
-                (received, READ_BYTES as u64)
+                (received, room as u64)
             });
             let len = match received {
                 Ok(None) => return,
@@ -126,7 +131,7 @@ impl<B: Backend> Engine<B> {
                 Err(error) => return self.socket_ended(peer, Some(error)),
                 Ok(Some(len)) => len as u64,
             };
-            self.worked = true;
+            self.goes_again = true;
             if len < room {
                 return;
             }
@@ -189,7 +194,7 @@ impl<B: Backend> Engine<B> {
     }
 
     fn socket_ended(&mut self, peer: PeerIndex, error: Option<DeviceError>) {
-        self.worked = true;
+        self.goes_again = true;
         if !self.peers[peer].is_open() {
             return self.dial_broke(peer, error);
         }
@@ -247,7 +252,7 @@ impl<B: Backend> Engine<B> {
                 let unsent = &connection.outbox[connection.sent..end];
                 let taken = self.backend.host().send(&connection.socket, unsent)?;
                 connection.sent += taken;
-                self.worked |= taken > 0;
+                self.goes_again |= taken > 0;
             }
             if connection.sent < end {
                 return Ok(false);

@@ -80,6 +80,11 @@ impl<B: Backend> Staging<B> {
         (span, self.keys.unwrap_or_default())
     }
 
+    /// Whether a peer waits for a slot that is free.
+    pub fn can_feed(&self) -> bool {
+        (0..2).any(|way| self.free[way] != 0 && !self.starved[way].is_empty())
+    }
+
     /// The memory and the streams, to be dropped outside the lock.
     pub fn dismantle(&mut self) -> (Option<Buffer<B>>, Vec<(Way, Stream<B>)>) {
         (self.pool.take(), std::mem::take(&mut self.streams))

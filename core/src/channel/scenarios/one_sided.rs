@@ -184,6 +184,8 @@ pub fn revoking_waits_for_writes_in_flight<B: Backend>(side: &Side<B>) -> Option
         write(8).wait().unwrap();
         let long = write(LEN);
         side.meet();
+        let mut buffer = region.revoke().wait().unwrap();
+        buffer.fill(&Pattern::seeded(9)).unwrap();
         long.wait().unwrap();
     } else {
         side.meet();

@@ -135,8 +135,10 @@ impl Post {
         let Some((sent_keys, rest)) = rest.split_at_checked(4 * nics) else {
             return Ok(None);
         };
-        let (sent_keys, _) = sent_keys.as_chunks();
-        let key = |nic| RemoteKey(sent_keys.get(nic).copied().map_or(0, u32::from_le_bytes));
+        let mut keys = [RemoteKey(0); MAX_NICS];
+        for (key, &sent) in keys.iter_mut().zip(sent_keys.as_chunks().0) {
+            *key = RemoteKey(u32::from_le_bytes(sent));
+        }
         *bytes = rest;
         Ok(Some(Self {
             id: u32::from_le(record.id),
@@ -146,7 +148,7 @@ impl Post {
             flags: Flags::from_bits_retain(record.flags),
             place: Place {
                 address: u64::from_le(record.address),
-                keys: std::array::from_fn(key),
+                keys,
             },
         }))
     }

@@ -203,7 +203,6 @@ impl<B: Backend> Engine<B> {
         let mut next = 0;
         while let Some(&id) = self.pulls_due.get(next) {
             next += 1;
-            self.worked = true;
             let Some(op) = self.ops.pending(id) else {
                 continue;
             };

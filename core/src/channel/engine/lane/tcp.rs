@@ -71,7 +71,7 @@ impl<B: Backend> Engine<B> {
         let taken = host.send(&connection.socket, &rest)?;
         drop(rest);
         streaming.sent += taken as u64;
-        self.worked |= taken > 0;
+        self.goes_again |= taken > 0;
         let Some(done) = connection.streaming.take_if(|s| s.sent == source.len) else {
             return Ok(false);
         };

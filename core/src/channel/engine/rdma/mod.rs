@@ -195,7 +195,7 @@ impl<B: Backend> Engine<B> {
                 Ok(count) => count,
                 Err(error) => return self.break_port(index, &error),
             };
-            self.worked = true;
+            self.busy = true;
             for place in 0..count {
                 self.on_completion(index, self.ports[index].completions[place]);
             }
@@ -207,6 +207,7 @@ impl<B: Backend> Engine<B> {
                 return;
             }
         }
+        self.goes_again = true;
     }
 
     #[inline(always)]
@@ -268,7 +269,7 @@ impl<B: Backend> Engine<B> {
             while let Ok(Some(event)) =
                 (self.backend.verbs()).poll_async_event(self.ports[index].nic.device())
             {
-                self.worked = true;
+                self.goes_again = true;
                 self.on_async_event(index, event);
             }
         }

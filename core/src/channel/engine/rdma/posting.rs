@@ -19,6 +19,7 @@ pub(in crate::channel::engine) const SERIAL_MASK: u32 = u32::MAX >> 1;
 const SIGNAL_INTERVAL: u32 = 16;
 /// A rail takes no more payload beyond this, so that a slow one gets less, and frames get through.
 const WINDOW_BYTES: u64 = 32 << 20;
+const SHORT_BYTES: u64 = 4 << 10;
 
 /// Some of a one-sided operation's segments, for one rail. It holds the operation.
 #[derive(Clone)]
@@ -151,7 +152,7 @@ impl<B: Backend> Peer<B> {
     /// Queues frames on the rail that carries them. `false` if its port has no room.
     #[inline(always)]
     fn queue_control(&mut self, ports: &mut [Port<B>]) -> bool {
-        let control = &mut self.control;
+        let (closing, control) = (self.is_closing(), &mut self.control);
         control.rail = (control.rail).or_else(|| self.rails.iter().position(Rail::is_up));
         let Some(rail) = control.rail.map(|rail| &mut self.rails[rail]) else {
             return true;
@@ -167,7 +168,7 @@ impl<B: Backend> Peer<B> {
             // Idle rails must not sit on much of a port's room with requests that never complete.
             let signaled = rail.unsignaled + 1 >= SIGNAL_INTERVAL
                 || port.request_room < MAX_REQUESTS / 2
-                || (start < control.vital && control.vital <= end);
+                || closing;
             rail.queue(Operation::Send, Source::Control(start, end), signaled);
             rail.log(port, Unit::Control(end), true);
         }
@@ -178,6 +179,7 @@ impl<B: Backend> Peer<B> {
     /// `false` if only their ports have none.
     #[inline(always)]
     fn queue_units(&mut self, ports: &mut [Port<B>], ops: &Ops<B>) -> bool {
+        let one_rail = self.rails.len() == 1;
         while let Some(unit) = self.units.front() {
             let (requests, mut port_full) = (unit.requests(), false);
             let roomy = self.rails.iter_mut().filter(|rail| {
@@ -193,7 +195,16 @@ impl<B: Backend> Peer<B> {
                     let to = cargo.place.through(rail.far_port);
                     let (span, key) = (cargo.source, cargo.keys[rail.port]);
                     let write = Operation::WriteWithImmediate(to, Immediate::new(cargo.landing));
-                    rail.queue(write, Source::Memory(Sge { span, key }), true);
+                    // A short write shares the completion of one that follows it at once.
+                    let is_short = |unit: &Unit| matches!(unit, Unit::Cargo(it) if it.source.len <= SHORT_BYTES);
+                    let is_followed = one_rail
+                        && is_short(unit)
+                        && self.units.get(1).is_some_and(is_short)
+                        && rail.unsignaled + 1 < SIGNAL_INTERVAL
+                        && rail.has_room_for(2 * SIGNAL_INTERVAL)
+                        && rail.bytes + SHORT_BYTES < WINDOW_BYTES
+                        && ports[rail.port].request_room > 2 * SIGNAL_INTERVAL;
+                    rail.queue(write, Source::Memory(Sge { span, key }), !is_followed);
                     true
                 }
                 Unit::Batch(batch) => rail.queue_batch(batch, &ops[batch.op]),
