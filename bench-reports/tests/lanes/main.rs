@@ -2,6 +2,7 @@
 
 mod async_engine;
 mod benchmarks;
+mod ipc;
 mod readme;
 
 #[test]

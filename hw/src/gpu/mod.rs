@@ -200,6 +200,11 @@ impl Gpu for Cuda {
     }
 
     #[track_caller]
+    fn import_physical(&self, gpu: usize, handle: &[u8]) -> Result<Option<(Physical, u64)>> {
+        self.import_mapped_memory(gpu, handle)
+    }
+
+    #[track_caller]
     unsafe fn close_import(&self, ptr: Ptr) -> Result<()> {
         // SAFETY: passed on to the caller.
         unsafe { self.close_imported(ptr) }

@@ -80,16 +80,32 @@ impl Cuda {
     #[track_caller]
     pub(super) fn import_memory(&self, gpu: usize, handle: &[u8]) -> Result<Span> {
         let _current = self.enter(gpu)?;
-        match postcard::from_bytes(handle) {
-            Ok(Handle::Plain { ipc, len }) => Ok(self.import_plain(gpu, ipc)?.span(len)),
-            Ok(Handle::Virtual { ticket, len }) => self.import_virtual(gpu, ticket, len),
-            Err(_) => {
-                let error = self
-                    .errors
-                    .of("cuIpcOpenMemHandle", CudaCode::INVALID_VALUE);
-                Err(error.with_detail("the bytes are not an exported handle"))
-            }
+        match self.decode(handle)? {
+            Handle::Plain { ipc, len } => Ok(self.import_plain(gpu, ipc)?.span(len)),
+            Handle::Virtual { ticket, len } => self.import_virtual(gpu, ticket, len),
         }
+    }
+
+    #[track_caller]
+    pub(super) fn import_mapped_memory(
+        &self,
+        gpu: usize,
+        handle: &[u8],
+    ) -> Result<Option<(Physical, u64)>> {
+        let _current = self.enter(gpu)?;
+        match self.decode(handle)? {
+            Handle::Plain { .. } => Ok(None),
+            Handle::Virtual { ticket, len } => Ok(Some((self.fetch_physical(ticket, len)?, len))),
+        }
+    }
+
+    #[track_caller]
+    fn decode(&self, handle: &[u8]) -> Result<Handle> {
+        let Ok(handle) = postcard::from_bytes(handle) else {
+            let error = (self.errors).of("cuIpcOpenMemHandle", CudaCode::INVALID_VALUE);
+            return Err(error.with_detail("the bytes are not an exported handle"));
+        };
+        Ok(handle)
     }
 
     #[track_caller]
@@ -115,7 +131,7 @@ impl Cuda {
     }
 
     #[track_caller]
-    fn import_virtual(&self, gpu: usize, ticket: Ticket, len: u64) -> Result<Span> {
+    fn fetch_physical(&self, ticket: Ticket, len: u64) -> Result<Physical> {
         let exporter = "the exporting process, which must share this one's network namespace";
         let fd = self.errors.os_on("connect", exporter, ticket.fetch())?;
         let (mut raw, shareable) = (0, ptr::without_provenance_mut(fd.as_raw_fd() as usize));
@@ -126,7 +142,12 @@ impl Cuda {
                 cuMemImportFromShareableHandle(&mut raw, shareable, DESCRIPTOR)
             )?
         };
-        let physical = Physical { raw, len };
+        Ok(Physical { raw, len })
+    }
+
+    #[track_caller]
+    fn import_virtual(&self, gpu: usize, ticket: Ticket, len: u64) -> Result<Span> {
+        let physical = self.fetch_physical(ticket, len)?;
         let span = self.reserve(len)?;
         // SAFETY: the reservation is this call's, and nothing has used it.
         unsafe {

@@ -161,6 +161,13 @@ fn memop_timing(world: &World) -> (Picos, Picos) {
     )
 }
 
+impl SimGpu {
+    #[track_caller]
+    fn physical(&self, id: usize) -> Physical {
+        Physical((self.0).handle(id, |world, id| drop(world.gpus.physical.remove(id))))
+    }
+}
+
 impl Gpu for SimGpu {
     type Stream = Stream;
     type Event = Event;
@@ -370,9 +377,7 @@ impl Gpu for SimGpu {
             |gpu| gpu.alloc,
             |world, process| world.create_physical(process, gpu, len),
         )?;
-        Ok(Physical(self.0.handle(id, |world, id| {
-            drop(world.gpus.physical.remove(id))
-        })))
+        Ok(self.physical(id))
     }
 
     #[track_caller]
@@ -435,6 +440,17 @@ impl Gpu for SimGpu {
             |gpu| gpu.map,
             |world, process| world.import(process, gpu, handle),
         )
+    }
+
+    #[track_caller]
+    fn import_physical(&self, gpu: usize, handle: &[u8]) -> Result<Option<(Physical, u64)>> {
+        let imported = self.on_gpu(
+            gpu,
+            ("import_physical", "cuMemImportFromShareableHandle"),
+            |gpu| gpu.launch,
+            |world, process| world.import_physical(process, gpu, handle),
+        )?;
+        Ok(imported.map(|(id, len)| (self.physical(id), len)))
     }
 
     #[track_caller]

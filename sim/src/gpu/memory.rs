@@ -229,7 +229,8 @@ impl World {
         Ok(self.gpus.exported)
     }
 
-    pub(super) fn import(&mut self, process: u32, gpu: usize, handle: &[u8]) -> Attempt<Span> {
+    /// The mapping that a handle names, if `process` may use it with `gpu`.
+    fn importable(&self, process: u32, gpu: usize, handle: &[u8]) -> Attempt<Rc<Mapping>> {
         let number = handle
             .try_into()
             .map(usize::from_le_bytes)
@@ -255,9 +256,25 @@ impl World {
         if !matches!(exported.store.kind, MemoryKind::Gpu(owner) if self.can_reach(gpu, owner)) {
             return Err(CudaCode::PEER_ACCESS_UNSUPPORTED);
         }
+        Ok(Rc::clone(exported))
+    }
+
+    pub(super) fn import(&mut self, process: u32, gpu: usize, handle: &[u8]) -> Attempt<Span> {
+        let exported = self.importable(process, gpu, handle)?;
         let mapping = self.map(process, Rc::clone(&exported.store), Source::Import, None);
         mapping.gpus.set(bit(gpu));
         Ok(mapping.span)
+    }
+
+    pub(super) fn import_physical(
+        &mut self,
+        process: u32,
+        gpu: usize,
+        handle: &[u8],
+    ) -> Attempt<Option<(usize, u64)>> {
+        let exported = self.importable(process, gpu, handle)?;
+        let store = (exported.source == Source::Virtual).then(|| Rc::clone(&exported.store));
+        Ok(store.map(|store| (self.gpus.physical.insert(store), exported.span.len)))
     }
 
     /// A plain allocation's last page may hold its neighbours, or nothing (M3).

@@ -104,6 +104,9 @@ pub trait Gpu: Send + Sync + 'static {
     fn export(&self, ptr: Ptr) -> Result<(Self::Export, Vec<u8>)>;
     /// Maps another process's export, for use by `gpu`.
     fn import(&self, gpu: usize, handle: &[u8]) -> Result<Span>;
+    /// The memory of another process's exported mapping, with its length, to [`map`](Self::map) at
+    /// addresses of the caller's choice for use by `gpu`. `None` for a plain allocation.
+    fn import_physical(&self, gpu: usize, handle: &[u8]) -> Result<Option<(Self::Physical, u64)>>;
     /// Undoes [`import`](Self::import).
     ///
     /// # Safety

@@ -298,7 +298,7 @@ impl<B: Backend> Engine<B> {
     pub(super) fn remove_peer(&mut self, index: PeerIndex) {
         let peer = self.peers.remove(index);
         self.socket_users -= usize::from(peer.socket_user);
-        self.sharing.retire(peer.imports.into_values());
+        self.sharing.retire(peer.imports.into_mappings());
         self.stirred = true;
     }
 

@@ -47,7 +47,11 @@ pub(super) enum Frame {
     /// The receive is over with no byte moved.
     SendEnded { id: u32, outcome: Outcome },
     /// GPU memory that later offers name.
-    Export { export: u64, handle: Vec<u8> },
+    Export {
+        export: u64,
+        address: u64,
+        handle: Vec<u8>,
+    },
     /// That memory has been freed.
     Forget { export: u64 },
     /// The first use of a lane.

@@ -5,12 +5,14 @@
 //! other; either end may put [`staging`](super::staging) in front. On a [`pull`] lane the receiver
 //! copies, and nothing is granted.
 
+mod imports;
 mod pull;
 mod tcp;
 
 use std::borrow::Cow;
 
-pub(super) use pull::{Imports, Sharing};
+pub(super) use imports::Imports;
+pub(super) use pull::Sharing;
 pub(super) use tcp::{Arriving, Streaming};
 
 use super::keys::KeySet;

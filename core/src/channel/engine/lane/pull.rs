@@ -4,12 +4,12 @@
 //! when the receiver answers, says goodbye or dies. A frozen IPC receiver loses it `peer_timeout`
 //! after the sender's own goodbye, and looks for that before and after each copy.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use smallvec::SmallVec;
 
 use super::Use;
+use super::imports::{Imported, Source};
 use crate::backend::{Ptr, Span, Tag};
 use crate::channel::engine::mappings::{Mapped, Mappings, clip};
 use crate::channel::engine::marks::Copied;
@@ -28,24 +28,6 @@ struct Exported<B: Backend> {
     /// The channels that have the handle.
     told: Vec<Weak<Status>>,
 }
-
-/// Another process's memory, mapped until this is dropped.
-pub(in crate::channel::engine) struct Imported<B: Backend> {
-    backend: B,
-    span: Span,
-}
-
-impl<B: Backend> Drop for Imported<B> {
-    fn drop(&mut self) {
-        // SAFETY: it is retired only once no copy from it is running.
-        if let Err(error) = unsafe { self.backend.gpu().close_import(self.span.ptr) } {
-            tracing::warn!(%error, "a peer's memory could not be unmapped");
-        }
-    }
-}
-
-/// What one peer has exported, by its buffer id: the handle, and the mapping once it is needed.
-pub(in crate::channel::engine) type Imports<B> = BTreeMap<u64, (Vec<u8>, Option<Imported<B>>)>;
 
 pub(in crate::channel::engine) struct Sharing<B: Backend> {
     exports: Mappings<Exported<B>>,
@@ -68,9 +50,8 @@ impl<B: Backend> Sharing<B> {
         std::mem::take(&mut self.retired)
     }
 
-    pub fn retire(&mut self, imports: impl IntoIterator<Item = (Vec<u8>, Option<Imported<B>>)>) {
-        let mapped = imports.into_iter().filter_map(|(_, imported)| imported);
-        self.retired.extend(mapped);
+    pub fn retire(&mut self, mappings: impl IntoIterator<Item = Imported<B>>) {
+        self.retired.extend(mappings);
     }
 }
 
@@ -133,8 +114,15 @@ impl<B: Backend> Engine<B> {
                 if !told.iter().any(|other| other.ptr_eq(&channel)) {
                     told.retain(|other| other.strong_count() > 0);
                     told.push(channel.clone());
-                    let handle = handle.clone();
-                    self.tell(peer, &Frame::Export { export, handle });
+                    let (address, handle) = (mapped.range.address(), handle.clone());
+                    self.tell(
+                        peer,
+                        &Frame::Export {
+                            export,
+                            address,
+                            handle,
+                        },
+                    );
                 }
             }
         }
@@ -183,18 +171,8 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    pub(in crate::channel::engine) fn on_export(
-        &mut self,
-        peer: PeerIndex,
-        export: u64,
-        handle: Vec<u8>,
-    ) {
-        (self.peers[peer].imports.entry(export)).or_insert((handle, None));
-    }
-
     pub(in crate::channel::engine) fn on_forget(&mut self, peer: PeerIndex, export: u64) {
-        self.sharing
-            .retire(self.peers[peer].imports.remove(&export));
+        self.sharing.retire(self.peers[peer].imports.forget(export));
     }
 
     /// Starts the copies that can start, and ends the receives whose copies have finished.
@@ -221,10 +199,10 @@ impl<B: Backend> Engine<B> {
 
     fn pull(&mut self, id: OpId, offer: &Offer) {
         let (peer, post) = (self.ops[id].peer, self.ops[id].post);
-        let (mut copies, mut offset) = (Copies::new(), 0);
+        let (mut sources, mut left) = (SmallVec::<[Source; 1]>::new(), self.ops[id].len);
         for run in &offer.runs {
             let source = match self.source_of(peer, run) {
-                Ok(Some(source)) if run.len <= self.ops[id].len - offset => source,
+                Ok(Some(source)) if run.len <= left => source,
                 Ok(_) => return self.accuse(peer, "an offer names memory that it may not"),
                 Err(error) => {
                     let reason = error.to_string();
@@ -232,11 +210,18 @@ impl<B: Backend> Engine<B> {
                     return self.tell(peer, &Frame::Decline { id: post, reason });
                 }
             };
-            let targets = self.ops[id].layout.runs(offset, run.len);
-            copies.extend(targets.map(|(at, target)| (target, source.slice(at, target.len))));
-            offset += run.len;
+            left -= run.len;
+            if !sources.last_mut().is_some_and(|last| last.absorb(source)) {
+                sources.push(source);
+            }
         }
         let op = &mut self.ops[id];
+        let (mut copies, mut offset) = (Copies::new(), 0);
+        for Source { span, .. } in sources {
+            let targets = op.layout.runs(offset, span.len);
+            copies.extend(targets.map(|(at, target)| (target, span.slice(at, target.len))));
+            offset += span.len;
+        }
         if offset != op.len {
             return self.accuse(peer, "an offer is shorter than its receive");
         }
@@ -246,26 +231,21 @@ impl<B: Backend> Engine<B> {
     }
 
     /// A run's address here, or `None` if the peer has no right to name it.
-    fn source_of(&mut self, peer: PeerIndex, run: &Run) -> Result<Option<Span>> {
+    fn source_of(&mut self, peer: PeerIndex, run: &Run) -> Result<Option<Source>> {
         let peer = &mut self.peers[peer];
         let Some(export) = run.export else {
             let (address, tag) = (run.at, Tag(run.tag));
-            return Ok((peer.ways.same_process).then_some(Ptr { address, tag }.span(run.len)));
+            let (span, mirror) = (Ptr { address, tag }.span(run.len), None);
+            return Ok((peer.ways.same_process).then_some(Source { span, mirror }));
         };
-        let (Some((handle, imported)), Some(gpu)) =
-            (peer.imports.get_mut(&export), self.config.gpu)
-        else {
+        let Some(gpu) = self.config.gpu else {
             return Ok(None);
         };
-        let whole = match imported {
-            Some(imported) => imported.span,
-            None => {
-                let span = self.backend.gpu().import(gpu, handle)?;
-                let backend = self.backend.clone();
-                imported.insert(Imported { backend, span }).span
-            }
-        };
-        let fits = run.at <= whole.len && run.len <= whole.len - run.at;
-        Ok(fits.then(|| whole.slice(run.at, run.len)))
+        let whole = peer.imports.source(&self.backend, gpu, export)?;
+        let fits = |it: &Source| run.at <= it.span.len && run.len <= it.span.len - run.at;
+        Ok(whole.filter(fits).map(|whole| Source {
+            span: whole.span.slice(run.at, run.len),
+            ..whole
+        }))
     }
 }
