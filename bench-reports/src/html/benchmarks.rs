@@ -10,7 +10,7 @@ use super::{curves, heat_map};
 use crate::run_file::Kind;
 use crate::series::{Entry, Series};
 use crate::table::grids;
-use crate::wording;
+use crate::{verdict, wording};
 
 /// How many series a page draws, over all its sections. The overview lists the rest.
 const MAX_SERIES: usize = 120;
@@ -75,20 +75,33 @@ fn section(family: &[&Series], has_many_runs: bool) -> Markup {
         );
     }
     let (shared, names) = names(&entries, has_many_runs);
-    let (sweeps, sweep_names): (Vec<Entry>, Vec<String>) =
-        (entries.iter().copied().zip(names.clone()))
-            .filter(|(entry, _)| !entry.result.points.is_empty())
-            .unzip();
     html! {
         p.lead { (shared) }
         @if entries.iter().any(|entry| wording::is_own_collective(entry.run, entry.result)) {
             p.note { (wording::NOT_NCCL) }
         }
-        @for (entries, names) in sweeps.chunks(PALETTE.len()).zip(sweep_names.chunks(PALETTE.len())) {
-            (curves::sweep(entries, names))
-        }
+        (sweeps(&entries, &names))
         @for (&entry, name) in entries.iter().zip(&names) { (details(entry, name, entries.len() == 1)) }
         @for series in family { (curves::trend(series)) }
+    }
+}
+
+/// The plots of the entries that sweep a size.
+fn sweeps(entries: &[Entry], names: &[String]) -> Markup {
+    let limits = entries
+        .iter()
+        .filter_map(|entry| entry.result.limit_gb_per_s);
+    let limit = limits.reduce(f64::max).unwrap_or(f64::INFINITY);
+    // A curve far above the limit is on another path, and would flatten those that it bounds.
+    let is_bounded = |entry: &Entry| verdict::best_rate(entry.result) <= Some(2.0 * limit);
+    let (bounded, others): (Vec<_>, Vec<_>) = (entries.iter().copied().zip(names.to_vec()))
+        .filter(|(entry, _)| !entry.result.points.is_empty() && entry.result.kind() != Kind::Pairs)
+        .partition(|(entry, _)| is_bounded(entry));
+    html! {
+        @for together in bounded.chunks(PALETTE.len()).chain(others.chunks(PALETTE.len())) {
+            @let (entries, names): (Vec<Entry>, Vec<String>) = together.iter().cloned().unzip();
+            (curves::sweep(&entries, &names))
+        }
     }
 }
 

@@ -16,7 +16,10 @@ const OPEN_ITEMS: usize = 12;
 const MAX_ITEMS: usize = 500;
 
 /// A cell with more characters than this may wrap.
-const LONG_CELL: usize = 44;
+const LONG_CELL: usize = 32;
+
+/// A table with more rows than this scrolls within its frame. A sweep from 1 byte to 16 GiB fits.
+const TALL_ROWS: usize = 36;
 
 #[derive(Clone, Copy, PartialEq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
@@ -95,7 +98,7 @@ pub fn badge(run: &Run) -> Markup {
 pub fn table(grid: &Grid) -> Markup {
     html! {
         @if !grid.rows.is_empty() {
-            div.scroll { table {
+            div.scroll.tall[grid.rows.len() > TALL_ROWS] { table {
                 thead { tr { @for column in &grid.columns { th class=[(!column.is_number).then_some("t")] { (column.heading) } } } }
                 tbody {
                     @for row in &grid.rows {

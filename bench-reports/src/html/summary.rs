@@ -143,7 +143,8 @@ pub fn overview(series: &[Series], has_many_runs: bool) -> Markup {
                     "{} ns a pair",
                     wording::figure(allocator.ns_per_pair)
                 )),
-                None => (result.points.first())
+                None => (result.points.iter())
+                    .min_by(|a, b| a.time_us.total_cmp(&b.time_us))
                     .map(|p| format!("{} at {}", wording::time(p.time_us), size::format(p.bytes))),
             }
         })

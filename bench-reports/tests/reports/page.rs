@@ -88,3 +88,16 @@ fn a_page_of_many_ranks_stays_small_and_shows_the_slow_host(#[values(128, 1280)]
     assert!(page.contains("<title>gpu-node-0001 GPU 1 mlx5_1"));
     assert_eq!(page.contains("hosts with the slowest pairs"), nodes > 128);
 }
+
+#[rstest]
+#[case::alike(1.0, 1)]
+#[case::on_another_path(0.01, 2)]
+fn a_curve_far_above_anothers_limit_gets_plots_of_its_own(#[case] time: f64, #[case] plots: usize) {
+    let (mut run, mut other) = (simulated(&[1.0]), simulated(&[time]).results.remove(0));
+    run.results[0].limit_gb_per_s = Some(run.results[0].points[0].gb_per_s);
+    other.limit_gb_per_s = None;
+    other.set("direction", "d2d");
+    run.results.push(other);
+    let page = html::page(&[run]);
+    assert_eq!(page.matches("<figcaption>Bandwidth").count(), plots);
+}
