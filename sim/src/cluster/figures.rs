@@ -108,6 +108,7 @@ pub(super) fn figures(hardware: &mut Hardware) -> Vec<(&'static str, Figure<'_>)
         ("pcie.width", Count(&mut pcie.width, 1..=32)),
         ("pcie.efficiency", Real(&mut pcie.efficiency, 0.01..=1.0)),
         ("pcie.gdr_read_efficiency", Real(&mut pcie.gdr_read_efficiency, 0.01..=1.0)),
+        ("pcie.peer_across_numa", Flag(&mut pcie.peer_across_numa)),
         ("pcie.switch_latency_ns", Time(&mut pcie.switch_latency, NS)),
         ("pcie.root_latency_ns", Time(&mut pcie.root_latency, NS)),
         ("pcie.numa_latency_ns", Time(&mut pcie.numa_latency, NS)),

@@ -156,6 +156,8 @@ pub struct PcieModel {
     pub efficiency: f64,
     /// The share of a GPU's link that a NIC reaches when it reads that GPU's memory.
     pub gdr_read_efficiency: f64,
+    /// Whether GPUs on different NUMA nodes, with no NVLink between them, can have peer access.
+    pub peer_across_numa: bool,
     /// The delay of each switch.
     pub switch_latency: Picos,
     /// The extra delay from one device to another through the CPU.

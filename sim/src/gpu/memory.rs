@@ -147,6 +147,7 @@ impl World {
 
     pub(super) fn can_reach(&self, gpu: usize, peer: usize) -> bool {
         gpu == peer
+            || self.cluster.pcie().peer_across_numa
             || self
                 .cluster
                 .topology()
