@@ -6,7 +6,7 @@ use anyhow::Result;
 use gdrkit::Backend;
 
 use super::Context;
-use crate::bench::catalogue::Scope;
+use crate::bench::catalogue::{Scope, What};
 use crate::run_file::Point;
 use crate::statistics::quantile;
 
@@ -86,7 +86,11 @@ impl<B: Backend> Context<'_, B> {
         let iterations = self.iterations(&mut run)?;
         let samples = if self.simulated { 1 } else { SAMPLES };
         self.job.barrier()?;
-        let warmup = self.options.warmup.unwrap_or(1);
+        let warmup = self.options.warmup.unwrap_or(match self.what {
+            // The slow link between two nodes holds back one more neighbour with each exchange.
+            What::Sendrecv => self.job.ranks().div_ceil(self.job.nodes()) as u64,
+            _ => 1,
+        });
         if warmup > 0 {
             run(warmup)?;
         }
