@@ -4,7 +4,7 @@ use strum::IntoEnumIterator;
 
 use super::{Benchmark, Change, Comparison, Outcome};
 use crate::statistics::MIN_SAMPLES;
-use crate::table::Grid;
+use crate::table::{Grid, escape_markdown};
 use crate::wording;
 
 /// The most changes and list items that are written out. A comment on GitHub holds 65,536 characters.
@@ -150,34 +150,20 @@ pub fn markdown(comparison: &Comparison) -> String {
         "### gdrkit compare: {}",
         headline(comparison).to_lowercase()
     )];
-    parts.extend(explanation(comparison).iter().map(|line| escape(line)));
+    parts.extend(
+        explanation(comparison)
+            .iter()
+            .map(|line| escape_markdown(line)),
+    );
     let grid = notable(comparison);
     if !grid.rows.is_empty() {
-        let line = |cells: Vec<String>| format!("| {} |", cells.join(" | "));
-        let rules = grid
-            .columns
-            .iter()
-            .map(|c| if c.is_number { "--:" } else { "---" }.to_owned());
-        let mut lines = vec![
-            line(
-                grid.columns
-                    .iter()
-                    .map(|column| column.heading.clone())
-                    .collect(),
-            ),
-            line(rules.collect()),
-        ];
-        lines.extend(
-            grid.rows
-                .iter()
-                .map(|row| line(row.cells.iter().map(|c| escape(c)).collect())),
-        );
-        parts.push(lines.join("\n"));
+        parts.push(grid.to_markdown());
         parts.extend(grid.omission());
     }
     parts.extend(
-        lists(comparison)
-            .map(|(heading, items)| format!("**{heading}**\n\n{}", bullets(items, escape))),
+        lists(comparison).map(|(heading, items)| {
+            format!("**{heading}**\n\n{}", bullets(items, escape_markdown))
+        }),
     );
     parts.join("\n\n") + "\n"
 }
@@ -192,21 +178,4 @@ fn bullets(items: &[String], show: fn(&str) -> String) -> String {
         lines.push(format!("- and {} more", items.len() - MAX_ROWS));
     }
     lines.join("\n")
-}
-
-/// Keeps text from becoming markup, a link, a table's border or a mention.
-fn escape(text: &str) -> String {
-    let mut escaped = String::new();
-    for c in text.chars() {
-        match c {
-            '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '#' | '~' | '$' => escaped.extend(['\\', c]),
-            '<' => escaped.push_str("&lt;"),
-            '>' => escaped.push_str("&gt;"),
-            '&' => escaped.push_str("&amp;"),
-            '@' => escaped.push_str("@&#8203;"),
-            _ if c.is_control() => escaped.push(' '),
-            _ => escaped.push(c),
-        }
-    }
-    escaped
 }

@@ -79,6 +79,22 @@ impl Grid {
         lines.extend(self.omission());
         lines.join("\n")
     }
+
+    /// The grid as a Markdown table.
+    pub fn to_markdown(&self) -> String {
+        let line = |cells: Vec<String>| format!("| {} |", cells.join(" | "));
+        let columns = || self.columns.iter();
+        let rule = |column: &Column| if column.is_number { "--:" } else { "---" }.to_owned();
+        let head = [
+            columns()
+                .map(|column| escape_markdown(&column.heading))
+                .collect(),
+            columns().map(rule).collect(),
+        ];
+        let cells = |row: &Row| row.cells.iter().map(|cell| escape_markdown(cell)).collect();
+        let lines = head.into_iter().chain(self.rows.iter().map(cells));
+        lines.map(line).collect::<Vec<_>>().join("\n")
+    }
 }
 
 impl<T> GridBuilder<'_, T> {
@@ -121,4 +137,21 @@ impl<T> GridBuilder<'_, T> {
         }
         self
     }
+}
+
+/// Keeps text from becoming markup, a link, a table's border or a mention.
+pub fn escape_markdown(text: &str) -> String {
+    let mut escaped = String::new();
+    for c in text.chars() {
+        match c {
+            '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '#' | '~' | '$' => escaped.extend(['\\', c]),
+            '<' => escaped.push_str("&lt;"),
+            '>' => escaped.push_str("&gt;"),
+            '&' => escaped.push_str("&amp;"),
+            '@' => escaped.push_str("@&#8203;"),
+            _ if c.is_control() => escaped.push(' '),
+            _ => escaped.push(c),
+        }
+    }
+    escaped
 }

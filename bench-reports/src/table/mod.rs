@@ -3,7 +3,7 @@
 mod grid;
 pub mod grids;
 
-pub use grid::{Column, Grid, GridBuilder, Row};
+pub use grid::{Column, Grid, GridBuilder, Row, escape_markdown};
 
 use crate::run_file::{CheckStatus, Kind, Measurement, Run};
 use crate::series::Series;
