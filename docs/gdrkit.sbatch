@@ -18,7 +18,6 @@ shopt -s nullglob
 
 GDRKIT=$(realpath -e "${GDRKIT:-./gdrkit}") || exit 2
 OUT=$(realpath -m "${OUT:-gdrkit-$SLURM_JOB_ID}")
-export GDRKIT OUT
 mkdir -p "$OUT" || exit 2
 expect=()
 [[ -z ${EXPECT:-} ]] || expect=(--expect "$EXPECT")
@@ -32,8 +31,7 @@ step() {
     tail -n 3 "$OUT/$1.txt"
 }
 
-# shellcheck disable=SC2016 # Each task expands these itself.
-step doctor "${each_node[@]}" --label bash -c '"$GDRKIT" doctor --json "$OUT/doctor-$SLURMD_NODENAME.json"'
+step doctor "${each_node[@]}" "$GDRKIT" doctor --json "$OUT/doctor.json"
 step conform "${each_node[@]}" --label "$GDRKIT" conform
 # `pairs` outlives a dead rank in order to name it, so Slurm must not end the others.
 step pairs srun --kill-on-bad-exit=0 --wait=0 "$GDRKIT" bench pairs "${expect[@]}" --json "$OUT/pairs.json" "$@"
@@ -56,7 +54,7 @@ fi
 
 # Exit status 2 marks a file that holds no results.
 runs=()
-for file in "$OUT"/doctor-*.json "$OUT"/{pairs,collectives}.json "$OUT"/site-*.txt; do
+for file in "$OUT"/{doctor,pairs,collectives}.json "$OUT"/site-*.txt; do
     "$GDRKIT" report "$file" >/dev/null 2>&1
     (($? == 2)) || runs+=("$file")
 done
