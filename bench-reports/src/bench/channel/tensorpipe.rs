@@ -77,7 +77,7 @@ impl<B: Backend> Peer<B> {
         };
         let mut control = cx.agree(Connection::new(data.nic.clone(), MemoryKind::Host, &inline))?;
         let cards = cx.job.all_gather(&control.card())?;
-        cx.agree(control.connect(&cards[1 - cx.job.rank()]))?;
+        cx.agree(control.connect(&cards[1 - cx.job.rank()], inline.inline_bytes.into()))?;
         control.reset(&control_ring, &control_ring.pattern(0))?;
         for qp in [DESCRIPTORS, READY] {
             control.expect(&control_ring, Verb::Send, qp, 0..SLOTS)?;

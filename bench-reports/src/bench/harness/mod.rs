@@ -14,6 +14,8 @@ mod simulated;
 
 use std::sync::mpsc::Sender;
 
+use gdrkit::channel::Lane;
+use gdrkit::collective::Algorithm;
 use gdrkit::{Backend, job};
 use gdrkit_hw::Hardware;
 
@@ -25,6 +27,7 @@ pub(super) use sampling::{SAMPLES, latency_point};
 pub(super) use seat::Seat;
 pub use simulated::Simulation;
 
+use super::collective::choose;
 use super::{Memory, Options, What};
 
 /// A benchmark cannot start: a flag or an input is bad, or hardware is missing. It exits 2.
@@ -99,13 +102,21 @@ impl Session {
         suite.filter(|&what| self.takes_lane(what)).collect()
     }
 
-    /// Fails if a benchmark that is named cannot take the lane that is asked for.
-    pub fn check(&self) -> Result<(), Refusal> {
+    /// Fails if there is no such lane or algorithm, or a benchmark that is named cannot take the lane.
+    pub fn check(&self) -> anyhow::Result<()> {
+        let Options {
+            lane, algorithm, ..
+        } = &self.options;
+        lane.iter()
+            .try_for_each(|name| choose::<Lane>("--lane", name).map(drop))?;
+        algorithm
+            .iter()
+            .try_for_each(|name| choose::<Algorithm>("--algorithm", name).map(drop))?;
         match self.benchmarks.iter().find(|&&what| !self.takes_lane(what)) {
-            Some(what) => Err(Refusal(format!(
+            Some(what) => anyhow::bail!(
                 "{what} posts to a NIC itself, so its lane is gdr, or rdma with --memory host, and not {}",
-                self.options.lane.as_deref().unwrap_or_default()
-            ))),
+                lane.as_deref().unwrap_or_default()
+            ),
             None => Ok(()),
         }
     }

@@ -148,7 +148,8 @@ impl<B: Backend> Rank<'_, B> {
                 if job.rank() == 0 {
                     self.report_error(&error);
                 }
-                return Ok(());
+                // The error may be that a rank has died, which ends the run.
+                return Ok(job.barrier()?);
             }
             Err(error) => {
                 job.abort(format_args!("{error:#}"));

@@ -89,7 +89,8 @@ impl<B: Backend> Context<'_, B> {
         let warmup = self.options.warmup.unwrap_or(match self.what {
             // The slow link between two nodes holds back one more neighbour with each exchange.
             What::Sendrecv => self.job.ranks().div_ceil(self.job.nodes()) as u64,
-            _ => 1,
+            // The first operation may open connections, which leaves the ranks out of step.
+            _ => 2,
         });
         if warmup > 0 {
             run(warmup)?;

@@ -18,6 +18,8 @@ pub struct Standing<'a> {
     sheet: &'a Sheet,
     /// The lesser of a port's best as a sender and its best as a receiver; `None` if untried.
     scores: Vec<Option<f64>>,
+    /// Whether each has sent, and received, with nothing else running.
+    was_alone: Vec<[bool; 2]>,
     /// The median score of the ports that are as near to their GPUs.
     class_norms: Vec<f64>,
     /// That of the ports with its name, or on a single node of its class.
@@ -30,21 +32,28 @@ pub struct Standing<'a> {
     nvlink_trials: Vec<(usize, usize)>,
 }
 
-/// For each item, the median value among the items with its key, and their number.
-fn medians<K: Ord + Clone>(items: &[(K, Option<f64>)]) -> Vec<(f64, usize)> {
-    let mut groups: BTreeMap<&K, Vec<f64>> = BTreeMap::new();
+/// The values of the items that share a key.
+#[derive(Clone, Copy)]
+struct Group {
+    median: f64,
+    best: f64,
+    count: usize,
+}
+
+/// For each item, its group.
+fn groups<K: Ord>(items: &[(K, Option<f64>)]) -> Vec<Group> {
+    let mut values: BTreeMap<&K, Vec<f64>> = BTreeMap::new();
     for (key, value) in items {
-        groups.entry(key).or_default().extend(*value);
+        values.entry(key).or_default().extend(*value);
     }
-    let median = |values: Vec<f64>| {
-        (
-            upper_median(values.iter().copied()).unwrap_or(0.0),
-            values.len(),
-        )
+    let group = |values: Vec<f64>| Group {
+        best: values.iter().copied().fold(0.0, f64::max),
+        count: values.len(),
+        median: upper_median(values).unwrap_or(0.0),
     };
-    let groups: BTreeMap<&K, (f64, usize)> = groups
+    let groups: BTreeMap<&K, Group> = values
         .into_iter()
-        .map(|(key, values)| (key, median(values)))
+        .map(|(key, values)| (key, group(values)))
         .collect();
     items.iter().map(|(key, _)| groups[key]).collect()
 }
@@ -52,8 +61,10 @@ fn medians<K: Ord + Clone>(items: &[(K, Option<f64>)]) -> Vec<(f64, usize)> {
 impl<'a> Standing<'a> {
     pub fn of(sheet: &'a Sheet) -> Self {
         let mut best = vec![[None::<f64>; 2]; sheet.parts.len()];
+        let mut was_alone = vec![[false; 2]; sheet.parts.len()];
         for trial in sheet.evidence(Link::Nic) {
             for (role, part) in [trial.pair.from, trial.pair.to].into_iter().enumerate() {
+                was_alone[part][role] |= trial.pair.alone;
                 best[part][role] = Some(best[part][role].unwrap_or(0.0).max(trial.rate()));
             }
         }
@@ -69,14 +80,16 @@ impl<'a> Standing<'a> {
             let working = values
                 .iter()
                 .map(|value| value.filter(|&value| value > 0.0));
-            let of_class = medians(&ports().map(class).zip(working).collect::<Vec<_>>());
-            let of_name = medians(&ports().map(name).zip(values).collect::<Vec<_>>());
-            let norm = |(class, name): (&(f64, usize), &(f64, usize))| {
-                if name.1 > 1 { name.0 } else { class.0 }
+            let of_class = groups(&ports().map(class).zip(working).collect::<Vec<_>>());
+            let of_name = groups(&ports().map(name).zip(values).collect::<Vec<_>>());
+            // One namesake that keeps up with the class shows that the others are not slow by design.
+            let norm = |(class, name): (&Group, &Group)| match name.count {
+                ..=1 => class.median,
+                _ => name.median.max(name.best.min(class.median)),
             };
             let norms: Vec<f64> = of_class.iter().zip(&of_name).map(norm).collect();
             (
-                of_class.into_iter().map(|(median, _)| median).collect(),
+                of_class.into_iter().map(|class| class.median).collect(),
                 norms,
             )
         };
@@ -97,6 +110,7 @@ impl<'a> Standing<'a> {
         Self {
             sheet,
             scores,
+            was_alone,
             class_norms,
             norms,
             usual_gbit_per_s,
@@ -119,6 +133,17 @@ impl<'a> Standing<'a> {
         self.class_norms[part].max(self.norms[part])
     }
 
+    /// The slow ports that nothing but congestion may explain, the slowest first.
+    pub fn slow_in_company(&self) -> impl Iterator<Item = usize> {
+        let share = |part: usize| Some((self.scores[part]? / self.norms[part], part));
+        let shares = self.sheet.ports().filter_map(|(part, _)| share(part));
+        let mut slow = Vec::from_iter(
+            shares.filter(|&(share, part)| share < SLOW_SHARE && self.suspect(part).is_none()),
+        );
+        slow.sort_by(|a, b| a.0.total_cmp(&b.0));
+        slow.into_iter().map(|(_, part)| part)
+    }
+
     /// The slow pairs of which neither end is a suspect, each with what it should reach.
     pub fn unexplained(&self) -> impl Iterator<Item = (&'a Trial, f64)> {
         let trials = self
@@ -127,11 +152,10 @@ impl<'a> Standing<'a> {
             .chain(self.sheet.evidence(Link::NvLink));
         trials.filter_map(|trial| {
             let (from, to) = (trial.pair.from, trial.pair.to);
-            let name = |part: usize| &self.sheet.parts[part].endpoint.nic;
             let norm = match trial.pair.link {
                 Link::NvLink => self.nvlink_norms[&(from, to)],
                 // Some fabrics do not join different rails at all.
-                _ if name(from) != name(to) && trial.gb_per_s.is_err() => return None,
+                _ if !self.sheet.are_namesakes(from, to) && trial.gb_per_s.is_err() => return None,
                 _ => self.norms[from].min(self.norms[to]),
             };
             let slow = trial.rate() < SLOW_SHARE * norm;
@@ -203,7 +227,8 @@ impl<'a> Standing<'a> {
                 reason: format!("{seen}; the GPU's PCIe link {link}"),
             });
         }
-        named(format!("{seen}; {UNEXPLAINED}")).filter(|_| slow)
+        named(format!("{seen}; {UNEXPLAINED}"))
+            .filter(|_| slow && self.was_alone[index] == [true; 2])
     }
 
     /// With a single partner, there is no telling the GPU from the link.
@@ -221,8 +246,7 @@ impl<'a> Standing<'a> {
     }
 }
 
-const UNEXPLAINED: &str =
-    "its rate and PCIe links look normal, so check the cable, the switch's port and ACS";
+const UNEXPLAINED: &str = "its rate and PCIe links look normal, so check its cable, its switch's port and uplinks, and ACS";
 
 /// What the same two GPUs reach on the other nodes, or pairs with as many links anywhere.
 fn nvlink_norms(sheet: &Sheet) -> BTreeMap<(usize, usize), f64> {
@@ -240,10 +264,10 @@ fn nvlink_norms(sheet: &Sheet) -> BTreeMap<(usize, usize), f64> {
         .iter()
         .map(|key| (sheet.nvlinks[key], rate(key)))
         .collect();
-    let norms = medians(&by_place).into_iter().zip(medians(&by_links));
+    let norms = groups(&by_place).into_iter().zip(groups(&by_links));
     keys.iter()
         .copied()
-        .zip(norms.map(|(place, links)| place.0.max(links.0)))
+        .zip(norms.map(|(place, links)| place.median.max(links.median)))
         .collect()
 }
 

@@ -81,6 +81,11 @@ pub(super) fn run<B: Backend>(
         let pairs = plan::second_opinions(&sheet);
         measure(&mut sheet, pairs, "slow NICs with good partners")?;
     }
+    // Those that do well alone raise the norm, and others may then fall below it.
+    for _ in 0..2 {
+        let pairs = plan::last_chances(&sheet);
+        measure(&mut sheet, pairs, "slow NICs alone")?;
+    }
     let pairs = plan::repeats(&sheet);
     measure(&mut sheet, pairs, "slow pairs alone")?;
 
@@ -92,7 +97,8 @@ pub(super) fn run<B: Backend>(
     );
     let typical = sheet.typical_gb_per_s();
     if typical.is_none() {
-        result.error = result.pairs.iter().find_map(|pair| pair.error.clone());
+        let first = result.pairs.iter().find_map(|pair| pair.error.as_ref());
+        result.error = first.map(|error| format!("no pair works; the first: {error}"));
     }
     if let Some(why) = sheet.why_no_nic_works() {
         result.error = Some(why);

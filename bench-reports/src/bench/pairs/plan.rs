@@ -20,6 +20,15 @@ pub struct Planned {
     pub alone: bool,
 }
 
+impl Planned {
+    fn alone(self) -> Self {
+        Self {
+            alone: true,
+            ..self
+        }
+    }
+}
+
 fn both_ways(a: usize, b: usize) -> impl Iterator<Item = Planned> {
     let directions = [(a, b), (b, a)]
         .into_iter()
@@ -71,26 +80,68 @@ pub fn nvlink_pairs(sheet: &Sheet) -> Vec<Planned> {
     sheet.nvlinks.keys().map(pair).collect()
 }
 
+/// The ports that have shown that they would not hold `part` back.
+fn good_partners<'a>(
+    sheet: &'a Sheet,
+    standing: &'a Standing,
+    part: usize,
+) -> impl Iterator<Item = usize> + 'a {
+    let protocol = sheet.parts[part].port.as_ref().map(|port| &port.protocol);
+    let good = sheet.ports().filter(move |&(partner, port)| {
+        Some(&port.protocol) == protocol && standing.can_vouch_for(partner, part)
+    });
+    good.map(|(partner, _)| partner)
+}
+
 /// Each port that has not yet done well, with a good one that it has not met.
 pub fn second_opinions(sheet: &Sheet) -> Vec<Planned> {
     let standing = Standing::of(sheet);
-    let usable = || sheet.ports().filter(|(_, port)| port.fault.is_none());
+    let usable = sheet.ports().filter(|(_, port)| port.fault.is_none());
     let mut calls = vec![0; sheet.parts.len()];
     let mut pairs = Vec::new();
-    for (doubtful, port) in usable().filter(|&(part, _)| standing.is_doubtful(part)) {
-        let partners = usable().filter(|&(partner, other)| {
-            other.protocol == port.protocol
-                && standing.can_vouch_for(partner, doubtful)
-                && !sheet.trials.contains_key(&(doubtful, partner))
-        });
-        let best = partners.min_by_key(|&(partner, other)| {
+    for (doubtful, _) in usable.filter(|&(part, _)| standing.is_doubtful(part)) {
+        let strangers = good_partners(sheet, &standing, doubtful)
+            .filter(|&partner| !sheet.trials.contains_key(&(doubtful, partner)));
+        let best = strangers.min_by_key(|&partner| {
             let same_node = sheet.parts[partner].node == sheet.parts[doubtful].node;
-            (same_node, other.name != port.name, calls[partner])
+            (
+                same_node,
+                !sheet.are_namesakes(doubtful, partner),
+                calls[partner],
+            )
         });
-        if let Some((partner, _)) = best {
+        if let Some(partner) = best {
             calls[partner] += 1;
             pairs.extend(both_ways(doubtful, partner));
         }
+    }
+    pairs
+}
+
+/// The ports that are slow for no visible reason, with nothing else running, since other pairs may
+/// have filled the switches' uplinks. Each meets the nearest good namesake and a good port of its
+/// own node: on rails the one shares its leaf, and in a fat tree the other.
+pub fn last_chances(sheet: &Sheet) -> Vec<Planned> {
+    let standing = Standing::of(sheet);
+    let mut pairs = Vec::new();
+    for slow in standing.slow_in_company().take(MAX_REPEATS / 4) {
+        let good = || good_partners(sheet, &standing, slow);
+        let distance =
+            |&partner: &usize| sheet.parts[partner].node.abs_diff(sheet.parts[slow].node);
+        let namesake = good()
+            .filter(|&partner| sheet.are_namesakes(slow, partner))
+            .min_by_key(distance);
+        let partners = BTreeSet::from_iter(
+            [namesake, good().min_by_key(distance)]
+                .into_iter()
+                .flatten(),
+        );
+        pairs.extend(
+            partners
+                .into_iter()
+                .flat_map(|partner| both_ways(slow, partner))
+                .map(Planned::alone),
+        );
     }
     pairs
 }
@@ -100,10 +151,8 @@ pub fn repeats(sheet: &Sheet) -> Vec<Planned> {
     let standing = Standing::of(sheet);
     let mut slow: Vec<_> = standing.unexplained().collect();
     slow.sort_by(|a, b| a.0.rate().total_cmp(&b.0.rate()));
-    let alone = slow.iter().map(|(trial, _)| Planned {
-        alone: true,
-        ..trial.pair
-    });
+    let untried = slow.iter().filter(|(trial, _)| !trial.pair.alone);
+    let alone = untried.map(|(trial, _)| trial.pair.alone());
     alone.take(MAX_REPEATS).collect()
 }
 

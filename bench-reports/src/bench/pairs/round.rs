@@ -279,7 +279,7 @@ impl<'a, B: Backend> Worker<'a, B> {
         peer: &Card,
         (task, sending): EndId,
     ) -> Result<Live<B>> {
-        connection.connect(peer)?;
+        connection.connect(peer, self.ring.bytes)?;
         connection.reset(&self.ring, &self.ring.pattern(task as u64))?;
         let stream = (Verb::Write, self.ring, self.ring.slots);
         let transfer = Transfer::prepare(&connection, stream, self.messages, (sending, !sending))?;

@@ -145,6 +145,11 @@ impl Sheet {
         present.filter_map(|(index, part)| Some((index, part.port.as_ref()?)))
     }
 
+    /// Whether two ports have one name, and so are on one rail.
+    pub fn are_namesakes(&self, a: usize, b: usize) -> bool {
+        self.parts[a].endpoint.nic == self.parts[b].endpoint.nic
+    }
+
     pub fn working_ranks(&self) -> BTreeSet<usize> {
         self.parts.iter().map(|part| part.rank).collect()
     }
@@ -195,16 +200,17 @@ impl Sheet {
         trials.filter(move |trial| answers(trial.pair.from) && answers(trial.pair.to))
     }
 
-    /// The median over the pairs of NICs that worked, or without any over NVLink.
+    /// The median over the pairs of NICs that worked, or if none was tried over NVLink.
     pub fn typical_gb_per_s(&self) -> Option<f64> {
-        let median = |link| {
-            upper_median(
-                self.evidence(link)
-                    .map(Trial::rate)
-                    .filter(|&rate| rate > 0.0),
-            )
-        };
-        median(Link::Nic).or_else(|| median(Link::NvLink))
+        let link = self
+            .evidence(Link::Nic)
+            .next()
+            .map_or(Link::NvLink, |_| Link::Nic);
+        upper_median(
+            self.evidence(link)
+                .map(Trial::rate)
+                .filter(|&rate| rate > 0.0),
+        )
     }
 
     /// If ports are active and yet none can be measured, the first one's reason.
@@ -223,13 +229,25 @@ impl Sheet {
             error: trial.gb_per_s.clone().err(),
             ..Pair::default()
         };
+        // Some fabrics do not join different rails at all, which is no failure of two ports that work.
+        let worked = self.trials.values().filter(|trial| trial.gb_per_s.is_ok());
+        let working: BTreeSet<usize> = worked
+            .flat_map(|trial| [trial.pair.from, trial.pair.to])
+            .collect();
+        let counts = |trial: &&Trial| {
+            let Planned { from, to, .. } = trial.pair;
+            trial.gb_per_s.is_ok()
+                || self.are_namesakes(from, to)
+                || !working.contains(&from)
+                || !working.contains(&to)
+        };
         Measurement {
             endpoints: self
                 .parts
                 .iter()
                 .map(|part| part.endpoint.clone())
                 .collect(),
-            pairs: self.trials.values().map(pair).collect(),
+            pairs: self.trials.values().filter(counts).map(pair).collect(),
             ..result
         }
     }

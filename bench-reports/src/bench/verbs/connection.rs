@@ -12,6 +12,7 @@ use gdrkit::{Backend, Pattern, Verbs};
 use serde::{Deserialize, Serialize};
 
 use super::{Ring, Verb};
+use crate::bench::Refusal;
 
 /// What one end must hold.
 pub struct Needs {
@@ -114,7 +115,10 @@ impl<B: Backend> Connection<B> {
     pub fn new(nic: Nic<B>, kind: MemoryKind, needs: &Needs) -> Result<Self> {
         let area = |needed| Area::new(&nic, kind, if needed { needs.bytes } else { 0 });
         let (source, target) = (area(needs.source)?, area(needs.target)?);
-        let cq = nic.create_cq(needs.qps * (needs.send_depth + needs.recv_depth))?;
+        let entries = needs.qps * (needs.send_depth + needs.recv_depth);
+        let cq = nic
+            .create_cq(entries)
+            .with_context(|| format!("--qps and --depth need a queue of {entries} completions"))?;
         let mut config = QpConfig::new(&cq, needs.send_depth);
         config.capacity.recv_depth = needs.recv_depth;
         if !matches!(kind, MemoryKind::Gpu(_)) {
@@ -149,7 +153,8 @@ impl<B: Backend> Connection<B> {
         }
     }
 
-    pub fn connect(&mut self, peer: &Card) -> Result<Link> {
+    /// Connects, for messages of at most `largest` bytes.
+    pub fn connect(&mut self, peer: &Card, largest: u64) -> Result<Link> {
         let (own, theirs) = (self.qps.len(), peer.qps.len());
         anyhow::ensure!(
             own == theirs,
@@ -160,7 +165,15 @@ impl<B: Backend> Connection<B> {
         for (qp, address) in self.qps.iter().zip(&peer.qps) {
             link = Some(self.nic.connect(qp, address)?);
         }
-        link.context("there is no queue pair")
+        let link = link.context("there is no queue pair")?;
+        let limit = link.max_message_bytes;
+        if largest > limit {
+            let reason = format!(
+                "each size is one message, and the NICs allow at most {limit} bytes, not {largest}"
+            );
+            return Err(Refusal(reason).into());
+        }
+        Ok(link)
     }
 
     pub fn qps(&self) -> usize {

@@ -21,7 +21,7 @@ pub(super) use latency::{SLOTS, check_rounds, latency};
 pub(super) use ring::Ring;
 pub(super) use transfer::{Transfer, Waiting};
 
-use super::{Context, Memory, Refusal};
+use super::{Context, Memory};
 
 /// The operation that is measured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,15 +45,7 @@ pub(super) fn connect<B: Backend>(cx: &mut Context<'_, B>, needs: &Needs) -> Res
         cx.agree(opened.and_then(|nic| Connection::new(nic, cx.memory(), needs)))?;
     let cards = cx.job.all_gather(&connection.card())?;
     let largest = cx.sizes().into_iter().max().unwrap_or_default();
-    let link = connection.connect(&cards[1 - cx.job.rank()]).and_then(|link| {
-        let limit = link.max_message_bytes;
-        if largest > limit {
-            let reason = format!("{} sends one message for each size, and the NICs allow at most {limit} bytes, not {largest}", cx.what);
-            return Err(Refusal(reason).into());
-        }
-        Ok(link)
-    });
-    let link = cx.agree(link)?;
+    let link = cx.agree(connection.connect(&cards[1 - cx.job.rank()], largest))?;
     let options = cx.options;
     let memory = if let MemoryKind::Gpu(_) = cx.memory() {
         Memory::Gpu

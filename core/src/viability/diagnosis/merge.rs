@@ -100,6 +100,7 @@ fn merge(nodes: &[NodeReport], notes: &mut Notes) {
     }
     let mut add = |said: &Diagnosis, on: &[usize], remark: String| {
         let on = match on.len() {
+            2 if nodes.len() == 2 => "both nodes".to_owned(),
             count if count == nodes.len() => format!("all {count} nodes"),
             _ => names(nodes, on),
         };
@@ -164,10 +165,7 @@ fn name_odd_nodes(nodes: &[NodeReport], notes: &mut Notes) {
     let ((usual, members), odd) = groups.split_first().expect("there are several nodes");
     let usual_names = names(nodes, members);
     if odd.is_empty() {
-        return notes.pass(
-            "nodes",
-            format!("all {} are alike: {usual_names}", members.len()),
-        );
+        return notes.pass("nodes", format!("{} alike: {usual_names}", members.len()));
     }
     let describe = |(own, members): &(BTreeSet<(&str, String)>, Vec<usize>)| {
         let subjects: BTreeSet<&str> = own

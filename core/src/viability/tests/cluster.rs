@@ -62,7 +62,7 @@ fn equal_nodes_take_no_more_lines_than_two_even_with_addresses_of_their_own() {
     );
     assert_eq!((complaints(&two), complaints(&many)), (vec![], vec![]));
     assert!(many.len() <= two.len());
-    assert_eq!(many.last().unwrap().evidence, "all 32 are alike: n[0-31]");
+    assert_eq!(many.last().unwrap().evidence, "32 alike: n[0-31]");
 }
 
 #[test]
