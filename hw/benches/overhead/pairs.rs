@@ -1,8 +1,10 @@
 //! Timing two forms of one call in turn.
 
+use std::hint::black_box;
 use std::time::Instant;
 
 const ROUNDS: usize = 1001;
+const DEPTHS: usize = 127;
 
 /// What a trait's call may cost beyond the bare one.
 #[derive(Clone, Copy)]
@@ -51,15 +53,16 @@ impl Table {
     ) {
         let pairs: Vec<(f64, f64)> = (0..ROUNDS)
             .map(|round| {
-                if round % 2 == 0 {
-                    (
-                        time(calls, settle, &mut bare),
-                        time(calls, settle, &mut through_trait),
-                    )
-                } else {
-                    let ours = time(calls, settle, &mut through_trait);
-                    (time(calls, settle, &mut bare), ours)
-                }
+                let mut pair = (0.0, 0.0);
+                at_depth(round % DEPTHS, &mut || {
+                    for ours in [round % 2 == 0, round % 2 == 1] {
+                        match ours {
+                            true => pair.1 = time(calls, settle, &mut through_trait),
+                            false => pair.0 = time(calls, settle, &mut bare),
+                        }
+                    }
+                });
+                pair
             })
             .collect();
         let bare = median(pairs.iter().map(|pair| pair.0));
@@ -79,4 +82,16 @@ fn time(calls: u32, settle: &dyn Fn(), call: &mut impl FnMut()) -> f64 {
     let start = Instant::now();
     (0..calls).for_each(|_| call());
     start.elapsed().as_secs_f64() * 1e9 / f64::from(calls)
+}
+
+/// Where the stack lies in its page moves a driver call by hundreds of nanoseconds, differently in
+/// each process. Rounds at many depths even that out.
+#[inline(never)]
+fn at_depth(frames: usize, body: &mut dyn FnMut()) {
+    let padding = [0u8; 16];
+    match frames {
+        0 => body(),
+        _ => at_depth(frames - 1, body),
+    }
+    black_box(&padding);
 }

@@ -47,6 +47,7 @@ impl Cuda {
     }
 
     /// Enters the context of the first GPU that holds one of `ptrs`, or else any.
+    #[inline]
     #[track_caller]
     pub(super) fn enter_owner(&self, ptrs: &[Ptr]) -> Result<Current> {
         let driver = self.driver()?;

@@ -12,7 +12,6 @@ mod kernels;
 mod pointer;
 mod sharing;
 
-use std::collections::BTreeSet;
 use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,7 +23,6 @@ use gdrkit::backend::gpu::{
     UserKernel,
 };
 use gdrkit::backend::{Ptr, Result, Span, Task};
-use parking_lot::Mutex;
 
 use crate::Errors;
 use crate::host::memory::pointer as raw_pointer;
@@ -33,9 +31,6 @@ use driver::call;
 use handles::Owner;
 pub use handles::{Event, Physical, Stream};
 pub use sharing::Export;
-
-/// What `alloc_pinned` has handed out. Asking the driver would add 80 ns to every free.
-static PINNED: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
 
 /// The CUDA driver, on each GPU's primary context.
 #[derive(Clone, Debug, Default)]
@@ -69,6 +64,7 @@ impl Gpu for Cuda {
         self.connect_peer(gpu, peer)
     }
 
+    #[inline]
     #[track_caller]
     fn alloc(&self, gpu: usize, len: u64) -> Result<Span> {
         let mut address = 0;
@@ -82,13 +78,14 @@ impl Gpu for Cuda {
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
         within!(self, self.enter_owner(&[]) => cuMemHostAlloc(&mut start, len as usize, flags))?;
         let address = start.expose_provenance() as u64;
-        PINNED.lock().insert(address);
+        pointer::note_pinned(address);
         Ok(Ptr::from_address(address).span(len))
     }
 
+    #[inline]
     #[track_caller]
     unsafe fn free(&self, ptr: Ptr) -> Result<()> {
-        if PINNED.lock().remove(&ptr.address) {
+        if pointer::take_pinned(self.errors, ptr)? {
             return within!(self, self.enter_owner(&[]) => cuMemFreeHost(raw_pointer(ptr)));
         }
         within!(self, self.enter_owner(&[ptr]) => cuMemFree_v2(ptr.address))

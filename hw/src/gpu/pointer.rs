@@ -1,6 +1,7 @@
 //! What the driver knows of an address. Asking needs no context.
 
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute};
 use gdrkit::backend::gpu::{MemoryKind, PointerInfo};
@@ -97,4 +98,28 @@ pub(super) fn info(errors: Errors, ptr: Ptr) -> Result<(PointerInfo, bool)> {
         rdma_capable: on_gpu && rdma_capable != 0,
     };
     Ok((info, is_virtual))
+}
+
+/// How many pinned allocations start at the addresses that share a slot. Pinned memory has its own
+/// free, and an empty slot spares most frees the 80 ns of asking the driver which one applies.
+#[inline]
+fn pinned_count(address: u64) -> &'static AtomicU32 {
+    static COUNTS: [AtomicU32; 1 << 10] = [const { AtomicU32::new(0) }; 1 << 10];
+    &COUNTS[(address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54) as usize]
+}
+
+pub(super) fn note_pinned(address: u64) {
+    pinned_count(address).fetch_add(1, Ordering::Relaxed);
+}
+
+/// Whether memory that is about to be freed is pinned.
+#[inline]
+#[track_caller]
+pub(super) fn take_pinned(errors: Errors, ptr: Ptr) -> Result<bool> {
+    let count = pinned_count(ptr.address);
+    let is_pinned = count.load(Ordering::Relaxed) > 0 && kind(errors, ptr)? == MemoryKind::Pinned;
+    if is_pinned {
+        count.fetch_sub(1, Ordering::Relaxed);
+    }
+    Ok(is_pinned)
 }

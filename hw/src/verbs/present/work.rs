@@ -28,9 +28,9 @@ type Room<'a> = &'a mut [MaybeUninit<ibv_sge>];
 pub(super) trait Request {
     type Raw;
 
-    /// The library's form, with its entries taken from the start of `room`. `None` if they do not
-    /// fit there, or hold 4 GiB or more.
-    fn translate(&self, room: &mut Room<'_>) -> Option<Self::Raw>;
+    /// Writes the library's form, with its entries taken from the start of `room`. `None` if they do
+    /// not fit there, or hold 4 GiB or more. Building it in place spares a stalled copy.
+    fn translate(&self, room: &mut Room<'_>, raw: &mut MaybeUninit<Self::Raw>) -> Option<()>;
     fn link(raw: &mut Self::Raw, next: *mut Self::Raw);
 }
 
@@ -61,14 +61,15 @@ impl Request for RecvRequest<'_> {
     type Raw = ibv_recv_wr;
 
     #[inline]
-    fn translate(&self, room: &mut Room<'_>) -> Option<ibv_recv_wr> {
+    fn translate(&self, room: &mut Room<'_>, raw: &mut MaybeUninit<ibv_recv_wr>) -> Option<()> {
         let (sg_list, num_sge) = place_registered(room, self.sges)?;
-        Some(ibv_recv_wr {
+        raw.write(ibv_recv_wr {
             wr_id: self.id,
             next: ptr::null_mut(),
             sg_list,
             num_sge,
-        })
+        });
+        Some(())
     }
 
     #[inline]
@@ -81,7 +82,7 @@ impl Request for SendRequest<'_> {
     type Raw = ibv_send_wr;
 
     #[inline]
-    fn translate(&self, room: &mut Room<'_>) -> Option<ibv_send_wr> {
+    fn translate(&self, room: &mut Room<'_>, raw: &mut MaybeUninit<ibv_send_wr>) -> Option<()> {
         let ((sg_list, num_sge), flags) = match self.payload {
             Payload::Registered(sges) => (place_registered(room, sges)?, self.flags),
             // An entry of length 0 is not portable (V14).
@@ -98,13 +99,9 @@ impl Request for SendRequest<'_> {
                 )
             }
         };
-        let mut raw = ibv_send_wr {
-            wr_id: self.id,
-            sg_list,
-            num_sge,
-            send_flags: flags.bits(),
-            ..Default::default()
-        };
+        let raw = raw.write(ibv_send_wr::default());
+        (raw.wr_id, raw.sg_list, raw.num_sge) = (self.id, sg_list, num_sge);
+        raw.send_flags = flags.bits();
         if let Operation::SendWithImmediate(immediate)
         | Operation::WriteWithImmediate(_, immediate) = self.operation
         {
@@ -141,7 +138,7 @@ impl Request for SendRequest<'_> {
                 IBV_WR_ATOMIC_CMP_AND_SWP
             }
         };
-        Some(raw)
+        Some(())
     }
 
     #[inline]
@@ -167,12 +164,14 @@ pub(super) fn post<R: Request>(
     while posted < requests.len() {
         let (mut room, mut len) = (&mut sges[..], 0);
         for request in requests[posted..].iter().take(BATCH) {
-            let Some(raw) = request.translate(&mut room) else {
-                break;
-            };
             // SAFETY: `len` is less than `BATCH`, and the request before this one has been written.
             unsafe {
-                first.add(len).write(raw);
+                if request
+                    .translate(&mut room, &mut *first.add(len).cast())
+                    .is_none()
+                {
+                    break;
+                }
                 if len > 0 {
                     R::link(&mut *first.add(len - 1), first.add(len));
                 }
