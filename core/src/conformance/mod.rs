@@ -110,7 +110,8 @@ impl Setup<'_> {
     /// Why there is none.
     pub fn open_nic<B: Backend>(&self, backend: &B) -> Result<Nic<B>, String> {
         let listed = backend.verbs().device_names();
-        let listed = listed.map_err(|error| format!("no NIC: {}", error.cause()))?;
+        let listed =
+            listed.map_err(|error| format!("no NIC: {}: {}", error.call(), error.cause()))?;
         let nearest = || {
             let topology = backend.host().topology().ok()?;
             let nearest = (*topology.match_nics(|_| true).get(self.gpu)?)?;

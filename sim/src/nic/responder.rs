@@ -151,7 +151,7 @@ impl<E: Environment> QueuePair<E> {
         request: &Request<E>,
     ) -> Answer<E::Data> {
         let first = self.responder.packets_received == 0 && !self.responder.starved;
-        if first && self.state == QpState::ReadyToReceive {
+        if first && self.state == QpState::ReadyToReceive && device.habits.raises_qp_events {
             device.raise(
                 env,
                 AsyncEvent::CommunicationEstablished { qp: self.number },

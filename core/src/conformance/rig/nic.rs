@@ -1,8 +1,9 @@
 //! The rig's NIC half: registered memory, and queue pairs that talk through one port.
 
 use std::fmt::{Debug, Display};
+use std::time::Duration;
 
-use super::{Check, QUIET, Rig};
+use super::{Check, PATIENCE, QUIET, Rig};
 use crate::backend::gpu::MemoryKind;
 use crate::backend::verbs::{
     Access, AsyncEvent, Capacity, Completion, Family, Keys, LinkLayer, Operation, Payload,
@@ -70,6 +71,14 @@ impl<B: Backend> Rig<'_, B> {
             Family::Rxe => rxe.to_vec(),
             Family::Mlx5 => mlx5.to_vec(),
             Family::Other => [rxe, mlx5].concat(),
+        }
+    }
+
+    /// How long to wait for what must happen on one family, and must not on the other.
+    pub fn patience_on(&self, family: Family) -> Duration {
+        match [family, Family::Other].contains(&self.nic().info().family) {
+            true => PATIENCE,
+            false => 20 * QUIET,
         }
     }
 

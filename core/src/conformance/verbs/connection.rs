@@ -6,7 +6,8 @@ use crate::backend::verbs::QpState::{
     Error, Init, ReadyToReceive, ReadyToSend, Reset, SendQueueDrained,
 };
 use crate::backend::verbs::{
-    Access, GidKind, LinkLayer, Operation, PeerAddress, QpAttributes, QpState, Route, Status, Work,
+    Access, AsyncEvent, GidKind, LinkLayer, Operation, PeerAddress, QpAttributes, QpState, Route,
+    Status, Work,
 };
 use crate::conformance::rig::{Check, End, Rig, Tuning, refusal, require};
 use crate::{Backend, Verbs};
@@ -16,7 +17,7 @@ cases! { Nic:
     Legal [V1] a_drained_send_queue_resumes;
     Legal [V1 V42] a_reset_queue_pair_connects_again;
     Mistaken [V2] each_move_takes_exactly_its_attributes;
-    Legal [V3] a_target_serves_from_ready_to_receive;
+    Legal [V3 V37] a_target_serves_from_ready_to_receive;
     Legal [V3 V30] a_target_that_connects_late_gets_the_message;
     Mistaken [V3 V30] an_unready_target_does_not_answer;
     Legal [V4] sequence_numbers_have_24_bits;
@@ -144,7 +145,9 @@ fn a_target_serves_from_ready_to_receive<B: Backend>(rig: &Rig<B>) -> Check {
     near.connect(&near.towards(&far))?;
     start_in(&far, &far.towards(&near), ReadyToReceive)?;
     carries(rig, &near, &far)?;
-    rig.note("its events", rig.events()?.len());
+    let established = AsyncEvent::CommunicationEstablished { qp: far.number() };
+    let raised = rig.events()?.contains(&established);
+    rig.expect_family("the first packet raises an event", raised, false, true);
     Ok(())
 }
 

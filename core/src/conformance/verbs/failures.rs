@@ -7,8 +7,10 @@ use crate::backend::verbs::Status::{
     self, Flushed, LocalAccess, LocalLength, LocalOperation, LocalProtection, RemoteAccess,
     RemoteInvalidRequest, RemoteOperation, RetryExceeded, RnrRetryExceeded,
 };
-use crate::backend::verbs::{Access, Immediate, Operation, QpState, Remote, SendFlags, Sge, Work};
-use crate::conformance::rig::{Area, Check, End, PATIENCE, Rig};
+use crate::backend::verbs::{
+    Access, Family, Immediate, Operation, QpState, Remote, SendFlags, Sge, Work,
+};
+use crate::conformance::rig::{Area, Check, End, Rig};
 use crate::{Backend, Host, HostExt, Verbs};
 
 cases! { Nic:
@@ -336,8 +338,7 @@ fn seven_retries_are_endless_on_soft_roce<B: Backend>(rig: &Rig<B>) -> Check {
     drop(far);
     near.post(1, Operation::Send, rig.area(8, 1)?)?;
     // Eight timeouts take 134 ms, but a NIC may have a floor under its timer.
-    let wait = rig.by_family(&[Duration::from_millis(600)], &[PATIENCE]);
-    let deadline = rig.host.now() + wait[wait.len() - 1];
+    let deadline = rig.host.now() + rig.patience_on(Family::Mlx5);
     let ended = rig
         .host
         .poll_until(deadline, || near.poll().transpose())

@@ -3,11 +3,11 @@
 use super::LEN;
 use crate::backend::Errno;
 use crate::backend::verbs::{
-    Immediate, LocalKey, Operation, Payload, PostError, QpState, Remote, SendFlags, SendRequest,
-    Sge, Status, Work,
+    Family, Immediate, LocalKey, Operation, Payload, PostError, QpState, Remote, SendFlags,
+    SendRequest, Sge, Status, Work,
 };
 use crate::conformance::rig::{Check, End, QUIET, Rig, refusal};
-use crate::{Backend, HostExt, Pattern, Verbs};
+use crate::{Backend, Host, HostExt, Pattern, Verbs};
 
 cases! { Nic:
     Mistaken [V7] posting_too_early_is_refused;
@@ -54,17 +54,15 @@ fn posting_to_a_failed_queue_pair_flushes<B: Backend>(rig: &Rig<B>) -> Check {
     near.post_with(1, Operation::Send, &[area.sge()], SendFlags::empty())?;
     rig.expect("the send", near.next()?, (1, Err(Status::Flushed)));
     near.recv(2, &[area.sge()])?;
-    // Soft-RoCE's library does not tell the kernel of a receive, which waits for the next flush.
+    // Soft-RoCE's library does not tell the kernel of a receive, so only a flush that is under
+    // way, or the next one, finds it.
     rig.host.sleep(QUIET);
     let at_once = near
         .poll()?
         .map(|done| (done.id, done.outcome.map_err(|failure| failure.status)));
-    rig.expect_family(
-        "the receive",
-        at_once,
-        None,
-        Some((2, Err(Status::Flushed))),
-    );
+    let flushed = Some((2, Err(Status::Flushed)));
+    let allowed = rig.by_family(&[None, flushed], &[flushed]);
+    rig.expect_any("the receive", at_once, &allowed);
     if at_once.is_none() {
         near.move_to(QpState::Error)?;
         rig.expect(
@@ -175,7 +173,12 @@ fn unsignaled_requests_keep_their_slots_on_mlx5<B: Backend>(rig: &Rig<B>) -> Che
     }
     far.outcome()??;
     near.is_quiet("for unsignaled writes")?;
-    let one_more = refusal(near.post(0, Operation::Write(target.remote()), source));
+    let mut one_more = None;
+    let deadline = rig.host.now() + rig.patience_on(Family::Rxe);
+    rig.host.poll_until(deadline, || {
+        one_more = refusal(near.post(0, Operation::Write(target.remote()), source));
+        one_more.is_none().then_some(())
+    });
     rig.expect_family(
         "one more write's refusal",
         one_more,
