@@ -1,14 +1,20 @@
 //! Which NIC each GPU should use.
 
-use super::{Device, Topology, TopologyError};
+use super::{Device, PathType, Topology, TopologyError};
 
 impl Topology {
     /// The best NICs for `gpu` among those that are `usable`: the nearest, and of these the
     /// fastest. A transfer may be striped over them all.
     pub fn nearest_nics(&self, gpu: usize, usable: impl Fn(usize) -> bool) -> Vec<usize> {
-        let mut nics: Vec<usize> = (0..self.nics.len()).filter(|&nic| usable(nic)).collect();
-        let nearest = nics.iter().map(|&nic| self.gpu_nic_path(gpu, nic)).min();
-        nics.retain(|&nic| Some(self.gpu_nic_path(gpu, nic)) == nearest);
+        let (mut nics, mut nearest) = (Vec::new(), PathType::Sys);
+        for nic in (0..self.nics.len()).filter(|&nic| usable(nic)) {
+            let path = self.gpu_nic_path(gpu, nic);
+            if path < nearest {
+                nics.clear();
+                nearest = path;
+            }
+            nics.extend((path == nearest).then_some(nic));
+        }
         let rates = nics.iter().filter_map(|&nic| self.nics[nic].gbit_per_s);
         let fastest = rates.fold(0.0, f64::max);
         nics.retain(|&nic| self.nics[nic].gbit_per_s.is_none_or(|rate| rate >= fastest));

@@ -22,7 +22,7 @@ struct Position {
 }
 
 /// What its holder is known to come after.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(crate) struct Clock {
     counts: Option<Rc<[u32]>>,
     /// Set if the thread entries are exactly what one thread knew at this tick. Whoever knows the
@@ -33,6 +33,22 @@ pub(crate) struct Clock {
 
 /// Beyond this many positions, a clock looks for ones that its thread entries already imply.
 const POSITIONS_BEFORE_PRUNING: usize = 8;
+
+impl Clone for Clock {
+    /// By hand, because most clocks have no positions and `SmallVec` is slow to find that out.
+    #[inline]
+    fn clone(&self) -> Self {
+        Self {
+            counts: self.counts.clone(),
+            author: self.author,
+            positions: match &self.positions[..] {
+                [] => SmallVec::new(),
+                [only] => SmallVec::from_buf([only.clone()]),
+                several => SmallVec::from_vec(several.to_vec()),
+            },
+        }
+    }
+}
 
 impl Clock {
     /// The clock of a new thread.
@@ -49,6 +65,7 @@ impl Clock {
     }
 
     /// What the owning thread hands to others. Its own later steps are not covered.
+    #[inline]
     pub fn publish(&mut self) -> Self {
         let published = self.clone();
         if let Some(author) = &mut self.author {
@@ -136,6 +153,7 @@ impl Clock {
     }
 
     /// For a thread's own clock: comes after `other` too. Positions are noted in their lanes.
+    #[inline]
     pub fn acquire(&mut self, other: &Self) {
         if !self.implies(other) {
             self.merge(other, None);

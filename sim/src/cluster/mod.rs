@@ -302,6 +302,12 @@ impl Cluster {
         stated.unwrap_or(self.nic().gbit_per_s)
     }
 
+    /// Whether both stem from one unchanged value, which is quicker to tell than equality.
+    pub(crate) fn is_copy_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.hardware, &other.hardware)
+            && (self.nodes, self.ranks_per_node) == (other.nodes, other.ranks_per_node)
+    }
+
     fn hardware_mut(&mut self) -> &mut Hardware {
         Arc::make_mut(&mut self.hardware)
     }

@@ -62,6 +62,7 @@ pub struct Machine {
     pub(crate) gpus: Arc<[GpuInfo]>,
     /// The verbs devices. Each NIC of the topology is a port of one.
     pub device_names: Arc<[String]>,
+    ports: Vec<Vec<usize>>,
     defects: Vec<Defect>,
     healthy: OnceLock<Arc<MachineFacts>>,
 }
@@ -74,7 +75,9 @@ impl Machine {
     /// This thread's latest machine again, if it is the same: a loop over seeds describes it once.
     pub(crate) fn shared(cluster: &Cluster, defects: &[Defect]) -> Arc<Self> {
         LATEST.with_borrow_mut(|latest| {
-            latest.take_if(|machine| machine.cluster != *cluster || machine.defects != defects);
+            latest.take_if(|machine| {
+                !machine.cluster.is_copy_of(cluster) || machine.defects != defects
+            });
             Arc::clone(latest.get_or_insert_with(|| Arc::new(Self::new(cluster, defects))))
         })
     }
@@ -104,14 +107,23 @@ impl Machine {
                 // Hopper, which orders its own work after a NIC's writes, does not offer it (G12).
                 can_flush_in_wait: !(1..200).contains(&model.writes_ordering),
             });
-        let mut names: Vec<String> = Vec::new();
-        for nic in topology.nics() {
-            names.extend((!names.contains(&nic.name)).then(|| nic.name.clone()));
+        let (mut names, mut ports) = (Vec::<String>::new(), Vec::new());
+        for (index, nic) in topology.nics().iter().enumerate() {
+            let device = names
+                .iter()
+                .position(|name| *name == nic.name)
+                .unwrap_or_else(|| {
+                    names.push(nic.name.clone());
+                    ports.push(Vec::new());
+                    names.len() - 1
+                });
+            ports[device].push(index);
         }
         Self {
             cluster: cluster.clone(),
             gpus: gpus.collect(),
             device_names: names.into(),
+            ports,
             defects: defects.to_vec(),
             healthy: OnceLock::new(),
         }
@@ -168,9 +180,7 @@ impl Machine {
 
     /// The topology's NICs that are a device's ports, in order.
     pub fn ports_of(&self, device: usize) -> impl Iterator<Item = usize> {
-        let nics = self.cluster.topology().nics().iter().enumerate();
-        nics.filter(move |(_, nic)| nic.name == self.device_names[device])
-            .map(|(index, _)| index)
+        self.ports[device].iter().copied()
     }
 
     /// Why a NIC cannot reach GPU memory that it has registered, if it cannot (G14).

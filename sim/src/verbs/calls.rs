@@ -216,14 +216,11 @@ impl Verbs for SimVerbs {
             return Err(self.0.error(&world, Errno::ENOENT));
         }
         let process = &world.processes[self.0.process as usize];
-        let (node, place, ports) = (
-            process.node,
-            process.host_place(),
-            world.machine.ports_of(device).collect::<Vec<_>>(),
-        );
-        if ports
-            .into_iter()
-            .any(|nic| world.port(node, nic).has_failed)
+        let (node, place) = (process.node, process.host_place());
+        if world
+            .machine
+            .ports_of(device)
+            .any(|nic| world.network.has_failed(node, nic))
         {
             return Err(self
                 .0

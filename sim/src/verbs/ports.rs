@@ -25,6 +25,15 @@ pub(crate) struct Port {
 }
 
 impl Network {
+    fn known_port(&self, node: usize, nic: usize) -> Option<&Port> {
+        self.port_ids.get(&(node, nic)).map(|&id| &self.ports[id])
+    }
+
+    pub(super) fn has_failed(&self, node: usize, nic: usize) -> bool {
+        self.known_port(node, nic)
+            .is_some_and(|port| port.has_failed)
+    }
+
     pub fn connected_ports(&self) -> Vec<(usize, usize)> {
         self.ports
             .iter()
@@ -63,7 +72,8 @@ impl World {
     }
 
     pub(super) fn port_info(&mut self, node: usize, nic: usize) -> PortInfo {
-        let is_down = self.port(node, nic).is_down;
+        let known = self.network.known_port(node, nic).map(|port| port.is_down);
+        let is_down = known.unwrap_or_else(|| self.cluster.is_nic_dead(node, nic));
         self.machine.port_info(node, nic, is_down)
     }
 

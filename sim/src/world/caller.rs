@@ -25,6 +25,8 @@ const SPARE_STACKS: usize = 64;
 /// saves most of the switches.
 const RUN_AHEAD: Picos = 2 * MICROSECOND;
 
+/// The same for a process's only thread in a test, where devices are late in any case.
+const LONE_RUN_AHEAD: Picos = 128 * MICROSECOND;
 /// A progress loop looks at several things before it idles.
 const MISSES_BEFORE_YIELDING: u64 = 16;
 
@@ -271,7 +273,11 @@ impl Caller {
         if world.rarely(16) {
             world.cursor += world.delay() / 16;
         }
-        let lead = if world.settings.timed { RUN_AHEAD } else { 0 };
+        let lead = match world.processes[self.process as usize].threads.len() {
+            _ if world.settings.timed => RUN_AHEAD,
+            1 => LONE_RUN_AHEAD,
+            _ => 0,
+        };
         let until = world.queue.now + lead;
         if world.cursor >= until || world.stopped || world.threads[id as usize].ending {
             return self.catch_up(guard);

@@ -113,6 +113,7 @@ impl World {
             timer_at: NEVER,
         });
         self.processes[process as usize].threads.push(id);
+        self.undisturbed_until = 0;
         let at = self.cursor + self.delay() / 8;
         self.schedule(at, Event::Resume(id));
         id
@@ -201,7 +202,7 @@ impl World {
     /// When an idler heeds a hint: ever later, or two pollers would never rest.
     pub(crate) fn recheck_time(&self, process: usize) -> Picos {
         match self.cursor.saturating_sub(self.processes[process].busy_at) {
-            quiet_for @ ..=STUCK_AFTER => self.cursor + (quiet_for / 32).max(50 * MICROSECOND),
+            quiet_for @ ..=STUCK_AFTER => self.cursor + (quiet_for / 4).max(50 * MICROSECOND),
             _ => NEVER,
         }
     }
