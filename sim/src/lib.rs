@@ -50,3 +50,7 @@ pub use machine::Defect;
 pub use run::{Divergence, Outcome, Rank, Sim, Stats, Timeline};
 pub use verbs::SimVerbs;
 pub use world::{TraceEvent, Track};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/testing.md")]
+struct Tutorial;
