@@ -1,20 +1,20 @@
 //! A group of ranks: making it, splitting it and ending it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 use std::sync::Arc;
-
-use serde::{Deserialize, Serialize};
 
 use super::engine::{Command, Driver, Engine, Members};
 use super::error::Origin;
 use super::schedule::Shape;
+use super::terms::Terms;
 use super::work::Ledger;
 use super::{Algorithm, Cause, Config, Fault, Operation, Result};
-use crate::channel::{Counters, Endpoint, LaneChoice};
+use crate::channel::{Counters, Endpoint, Lane, LaneChoice};
 use crate::digest::digest;
 use crate::job::{Job, Layout};
-use crate::memory::Buffer;
+use crate::memory::{Buffer, MemoryKind, StreamId};
+use crate::workspace::{Workspace, WorkspaceError};
 use crate::{Backend, Host};
 
 /// Host data is sliced to fit the CPU's cache, so more would not be used.
@@ -47,6 +47,8 @@ pub struct Communicator<B: Backend> {
     pub(super) tickets: u64,
     /// How many of them every rank takes part in.
     pub(super) collectives: u64,
+    /// The streams of the latest operations, the oldest first, each with its last ticket.
+    pub(super) held: VecDeque<(StreamId, u64)>,
     /// Whether [`prepare`](Self::prepare) is running.
     pub(super) is_preparing: bool,
     pub(super) memory: Memory<B>,
@@ -57,6 +59,8 @@ pub struct Communicator<B: Backend> {
 pub(super) struct Family<B: Backend> {
     pub backend: B,
     pub config: Config,
+    pub detour_bytes: u64,
+    pub stripes_gpu_memory: bool,
     pub driver: Driver<B>,
 }
 
@@ -84,7 +88,7 @@ impl<B: Backend> Memory<B> {
             Ok(GpuMemory {
                 scratch: Buffer::gpu(backend, gpu, config.scratch_bytes.max(least))?,
                 flag,
-                detour: Buffer::pinned(backend, config.detour_bytes())?,
+                detour: Buffer::pinned(backend, config.detour_bytes(true))?,
             })
         };
         let host_bytes = config.scratch_bytes.min(HOST_SCRATCH_BYTES).max(least);
@@ -95,33 +99,8 @@ impl<B: Backend> Memory<B> {
     }
 }
 
-/// What ranks tell each other when they make a communicator.
-#[derive(Serialize, Deserialize)]
-struct Terms {
-    rank: usize,
-    sizes: [u64; 2],
-    nvlink_mesh: bool,
-    fault: Option<Fault>,
-}
-
-impl Terms {
-    fn and(self, other: Self) -> Self {
-        let unequal = (self.sizes != other.sizes).then(|| Fault::Mismatch {
-            sequence: 0,
-            field: "[scratch_bytes, host_detour_bytes]".into(),
-            ranks: [self.rank, other.rank],
-            values: [self.sizes, other.sizes].map(|sizes| format!("{sizes:?}")),
-        });
-        Self {
-            nvlink_mesh: self.nvlink_mesh && other.nvlink_mesh,
-            fault: self.fault.or(other.fault).or(unequal),
-            ..self
-        }
-    }
-}
-
 impl<B: Backend> Communicator<B> {
-    /// The communicator of all the job's ranks, each of which calls this. It starts one thread, and
+    /// The communicator of all the job's ranks, each of which calls this. It starts a thread, and
     /// connects to no peer until an operation needs that one.
     ///
     /// # Errors
@@ -136,28 +115,26 @@ impl<B: Backend> Communicator<B> {
         let (rank, (layout, place)) = (job.rank(), job.layout());
         let prepared = Engine::new(backend, job, &config)
             .and_then(|engine| Ok((engine, Memory::new(backend, &config, layout.ranks)?)));
-        let own = Terms {
-            rank,
-            sizes: [config.scratch_bytes, config.detour_bytes()],
-            nvlink_mesh: config
-                .channel
-                .gpu
-                .is_some_and(|gpu| has_nvlink_to_all(backend, gpu)),
-            fault: prepared.as_ref().err().map(|cause| cause.told_by(rank)),
-        };
+        let own = Terms::new(backend, job, &config, prepared.as_ref().map(|it| &it.0));
         let agreed = job.all_reduce(own, Terms::and);
-        let (
-            (engine, memory),
-            Terms {
-                nvlink_mesh, fault, ..
-            },
-        ) = (prepared?, agreed?);
-        fault.map_or(Ok(()), Err)?;
-        let algorithm = config.algorithm;
+        let ((mut engine, memory), terms) = (prepared?, agreed?);
+        terms.fault.map_or(Ok(()), Err)?;
+        // Within a node, GPU memory has a better lane.
+        let stripes_gpu_memory =
+            config.channel.lane == Some(Lane::Tcp) || layout.nodes == layout.ranks;
+        let driver = engine
+            .hire_porters(
+                terms.porters,
+                config.channel.gpu.filter(|_| stripes_gpu_memory),
+            )
+            .and_then(|()| Ok(Driver::start(backend, engine)?));
+        let (algorithm, nvlink_mesh) = (config.algorithm, terms.nvlink_mesh);
         let family = Arc::new(Family {
             backend: backend.clone(),
+            detour_bytes: config.detour_bytes(terms.share_a_gpu),
+            stripes_gpu_memory,
             config,
-            driver: Driver::start(backend, engine).inspect_err(|error| job.abort(error))?,
+            driver: driver.inspect_err(|error| job.abort(error))?,
         });
         let shape = Shape {
             rank,
@@ -196,6 +173,7 @@ impl<B: Backend> Communicator<B> {
             ledger,
             tickets: 0,
             collectives: 0,
+            held: VecDeque::new(),
             is_preparing: false,
             memory,
             family,
@@ -321,9 +299,35 @@ impl<B: Backend> Communicator<B> {
         self.fail(Fault::Aborted { rank, reason }.into());
     }
 
-    fn fail(&self, cause: Cause) -> Cause {
+    pub(super) fn fail(&self, cause: Cause) -> Cause {
         self.family.driver.send(Command::Fail(cause.clone()));
         cause
+    }
+
+    /// Takes its scratch memory from a workspace, of this GPU or of host memory, and frees its own.
+    /// Operations are refused once the workspace's present scope has closed.
+    ///
+    /// # Errors
+    /// If the workspace has no room, or belongs to another GPU. The communicator is then unchanged.
+    #[track_caller]
+    pub fn use_workspace(&mut self, workspace: &Workspace<B>) -> Result<(), WorkspaceError> {
+        let kind = workspace.config().memory;
+        let on_gpu = self
+            .memory
+            .gpu
+            .as_mut()
+            .filter(|it| it.scratch.kind() == kind);
+        let scratch = match (on_gpu, kind) {
+            (Some(memory), _) => &mut memory.scratch,
+            (None, MemoryKind::Gpu(_)) => {
+                return Err(WorkspaceError::Config(
+                    "it is not on the communicator's GPU",
+                ));
+            }
+            (None, _) => &mut self.memory.host_scratch,
+        };
+        *scratch = workspace.alloc(scratch.len())?;
+        Ok(())
     }
 
     /// Within `calls`, an operation only opens its connections and registers its memory, and leaves
@@ -346,7 +350,7 @@ impl<B: Backend> Communicator<B> {
 
     /// What the channel under its family has done so far.
     pub fn counters(&self) -> Counters {
-        self.endpoint().counters()
+        self.family.driver.counters()
     }
 
     /// The lanes that its family has used, each with the job's rank of the peer.
@@ -362,13 +366,6 @@ impl<B: Backend> Communicator<B> {
     pub(super) fn origin(&self, operation: Operation) -> Origin {
         Origin::here(operation, self.members.in_job(self.rank()))
     }
-}
-
-fn has_nvlink_to_all(backend: &impl Backend, gpu: usize) -> bool {
-    backend.host().topology().is_ok_and(|topology| {
-        let gpus = topology.gpus().len();
-        gpu < gpus && (0..gpus).all(|other| other == gpu || topology.nvlinks(gpu, other) > 0)
-    })
 }
 
 impl<B: Backend> Drop for Communicator<B> {

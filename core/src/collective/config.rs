@@ -21,6 +21,9 @@ pub struct Config {
     /// An all-reduce of GPU memory up to this size is done by the CPU, in pinned memory, which saves
     /// a kernel launch in each round. `None` chooses by the lane. Equal on all ranks.
     pub host_detour_bytes: Option<u64>,
+    /// Where there is no RDMA, how many more threads share long messages, each with a socket to each
+    /// peer; at most 16. `None` takes up to 4, if the rank has cores to spare. The least of all ranks counts.
+    pub tcp_threads: Option<usize>,
     /// With this many operations unfinished, a call waits for the oldest. CUDA's queues are finite,
     /// and a thread that blocks in a full one can hold up the thread that would empty it.
     pub max_queued: u64,
@@ -58,11 +61,20 @@ impl Config {
         self
     }
 
-    pub(super) fn detour_bytes(&self) -> u64 {
+    pub(super) fn porters(&self, cpus: usize) -> usize {
+        // The caller and the engine have a core each, and one porter is no faster than none.
+        let spare = Some(cpus.saturating_sub(2).min(4)).filter(|&count| count > 1);
+        self.tcp_threads.or(spare).unwrap_or(0).min(16)
+    }
+
+    pub(super) fn detour_bytes(&self, ranks_share_a_gpu: bool) -> u64 {
         self.host_detour_bytes.unwrap_or(match self.channel.lane {
             // The bytes pass through the host in any case.
             Some(Lane::Tcp) => 2 << 20,
-            None if !self.channel.require_gdr => 32 << 10,
+            None if self.channel.require_gdr => 0,
+            // Processes take turns on a GPU, and each turn costs over 100 µs.
+            None if ranks_share_a_gpu => 2 << 20,
+            None => 32 << 10,
             _ => 0,
         })
     }
@@ -76,6 +88,7 @@ impl From<channel::Config> for Config {
             timeout: None,
             scratch_bytes: 128 << 20,
             host_detour_bytes: None,
+            tcp_threads: None,
             max_queued: 128,
         }
     }

@@ -77,6 +77,7 @@ impl Error {
                     other(&[*rank, *peer])
                 }
                 Fault::Stalled { rank, .. }
+                | Fault::GpuBlocked { rank }
                 | Fault::Left { rank }
                 | Fault::Aborted { rank, .. }
                 | Fault::Failed { rank, .. } => *rank,
@@ -188,6 +189,12 @@ pub enum Fault {
     /// A rank is alive, but has not made the call, or its stream has not reached it.
     #[error("rank {rank} is stalled: it did not start call {sequence} by the deadline")]
     Stalled { rank: usize, sequence: u64 },
+    /// A rank's GPU does not start the communicator's kernels.
+    #[error(
+        "rank {rank}'s GPU does not run the reduction; if streams that wait for collectives fill \
+         CUDA's queues, set CUDA_DEVICE_MAX_CONNECTIONS=32"
+    )]
+    GpuBlocked { rank: usize },
     /// A rank dropped its communicator before a call that the others made.
     #[error("rank {rank} closed its communicator without making this call")]
     Left { rank: usize },

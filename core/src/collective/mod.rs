@@ -33,6 +33,7 @@ mod error;
 mod operations;
 mod schedule;
 mod submit;
+mod terms;
 mod work;
 
 pub use call::{Op, Operation};

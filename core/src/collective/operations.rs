@@ -299,7 +299,7 @@ impl<B: Backend> Communicator<B> {
             Buffers::InPlace(buffer) => Operands::new([], [buffer]),
             Buffers::Apart(input, output) => Operands::new([input], [output]),
         };
-        let is_small = (1..=self.family.config.detour_bytes()).contains(&request.len);
+        let is_small = (1..=self.family.detour_bytes).contains(&request.len);
         if request.on_gpu && is_small && collective == Collective::AllReduce && self.ranks() > 1 {
             (request.input, request.output) = (At::buffer(0), At::buffer(0));
             (request.on_gpu, request.scratch_bytes) = (false, self.scratch(false).len());

@@ -12,11 +12,15 @@ use super::communicator::GpuMemory;
 use super::engine::{Command, Order};
 use super::error::Origin;
 use super::schedule::Schedule;
-use super::{Cause, Communicator, Result, Work};
+use super::{Cause, Communicator, Error, Result, Work};
 use crate::backend::gpu::Condition;
 use crate::digest::digest;
-use crate::memory::{Buffer, Fence, Intent, MemoryKind, Stream};
+use crate::memory::{Buffer, Fence, Intent, MemoryError, MemoryKind, Stream};
 use crate::{Backend, Gpu};
+
+/// Each held stream blocks one of the GPU's queues, of which CUDA has 8 by default. The engine's own
+/// streams need the others (S13).
+const MOST_HELD_STREAMS: usize = 2;
 
 /// An operation's buffers. Its schedule numbers them in this order, the written ones last.
 pub(super) struct Operands<'a, B: Backend> {
@@ -50,12 +54,15 @@ impl<B: Backend> Communicator<B> {
         mut operands: Operands<'_, B>,
         stream: Option<&Stream<B>>,
     ) -> Result<Work<B>> {
-        let failed = |cause| origin.error(cause);
-        self.admit(&mut operands, stream).map_err(failed)?;
+        self.admit(&mut operands, stream)
+            .map_err(|cause| self.refuse(origin, cause))?;
         let ticket = self.tickets + 1;
+        if let Some(stream) = stream {
+            self.make_room_for(stream, ticket);
+        }
         let fence = self
             .order_after_earlier_work(&operands, stream, ticket)
-            .map_err(failed)?;
+            .map_err(|cause| self.refuse(origin, cause))?;
         let on_gpu = operands
             .each()
             .any(|(it, _)| matches!(it.kind(), MemoryKind::Gpu(_)));
@@ -85,6 +92,9 @@ impl<B: Backend> Communicator<B> {
             buffers: operands.each().map(|(buffer, _)| buffer.hold()).collect(),
             scratch: self.scratch(on_gpu).hold(),
             on_gpu,
+            // Both ends must know that they agree on a length, to cut it alike.
+            is_striped: call.is_some_and(|(_, call)| call.count > 0)
+                && (!on_gpu || self.family.stripes_gpu_memory),
             last_step: arithmetic.map(|(data_type, op)| op.last_step(data_type, self.ranks())),
             fence,
         };
@@ -118,32 +128,56 @@ impl<B: Backend> Communicator<B> {
         stream: Option<&Stream<B>>,
     ) -> Result<Work<B>> {
         self.admit(&mut operands, stream)
-            .map_err(|cause| origin.error(cause))?;
+            .map_err(|cause| self.refuse(origin, cause))?;
         let is_preparing = self.is_preparing;
-        let copy = |target: &mut Buffer<B>, source: &Buffer<B>| {
+        let copy = |this: &Self, target: &mut Buffer<B>, source: &Buffer<B>| {
             let copied = match stream {
                 _ if is_preparing => Ok(()),
                 Some(stream) => stream.copy(target, source),
                 None => target.copy_from(source),
             };
-            copied.map_err(|error| origin.error(error))
+            copied.map_err(|error| this.refuse(origin, error.into()))
         };
         let output = &mut *operands.written[0];
         let mut staged = self.gpu_memory_mut().detour.split_to(output.len());
-        let work = copy(&mut staged, operands.read.first().unwrap_or(&&*output))
-            .and_then(|()| {
-                self.submit(
-                    origin,
-                    Some(call),
-                    schedule,
-                    Operands::new([], [&mut staged]),
-                    stream,
-                )
-            })
-            .and_then(|work| copy(output, &staged).map(|()| work));
+        let work = copy(
+            self,
+            &mut staged,
+            operands.read.first().unwrap_or(&&*output),
+        )
+        .and_then(|()| {
+            self.submit(
+                origin,
+                Some(call),
+                schedule,
+                Operands::new([], [&mut staged]),
+                stream,
+            )
+        })
+        .and_then(|work| copy(self, output, &staged).map(|()| work));
         let rejoined = self.gpu_memory_mut().detour.join(staged);
         rejoined.expect("the part lies just before the rest");
         work
+    }
+
+    /// Waits until few enough other streams are held.
+    #[track_caller]
+    fn make_room_for(&mut self, stream: &Stream<B>, ticket: u64) {
+        self.held.retain(|&(other, _)| other != stream.id());
+        if self.held.len() == MOST_HELD_STREAMS
+            && let Some((_, last)) = self.held.pop_front()
+        {
+            self.ledger.wait(last.min(self.tickets));
+        }
+        self.held.push_back((stream.id(), ticket));
+    }
+
+    /// The error of a call that was not enqueued. If a device has failed, the other ranks are told.
+    fn refuse(&self, origin: Origin, cause: Cause) -> Error {
+        match cause {
+            Cause::Memory(MemoryError::Device(_)) => origin.error(self.fail(cause)),
+            _ => origin.error(cause),
+        }
     }
 
     /// Refuses what cannot run, and waits if too much is queued.
@@ -156,6 +190,8 @@ impl<B: Backend> Communicator<B> {
         for (buffer, _) in operands.each() {
             self.check_gpu(buffer.kind())?;
             buffer.check_readable()?;
+            self.scratch(matches!(buffer.kind(), MemoryKind::Gpu(_)))
+                .check_readable()?;
         }
         for buffer in &mut operands.written {
             buffer.check_writable()?;

@@ -175,7 +175,7 @@ impl<H: Host> Job<H> {
     }
 
     /// How many lower ranks are on this node. Ranks share a node if they have the same host name,
-    /// boot id and shared-memory mount, whatever the launcher says.
+    /// boot id and shared-memory mount, whatever the launcher says, or the same `GDRKIT_HOST_ID`.
     pub fn local_rank(&self) -> usize {
         self.member.place.local_rank
     }

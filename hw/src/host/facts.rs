@@ -39,6 +39,7 @@ pub(super) fn read(inventory: &Inventory) -> MachineFacts {
         kernel_release: sysfs::text(root.join("proc/sys/kernel/osrelease")),
         cpu: field(&root.join("proc/cpuinfo"), "model name")
             .map(|rest| rest.trim_start_matches([':', ' ']).to_owned()),
+        usable_cpus: std::thread::available_parallelism().ok().map(usize::from),
         page_bytes: sysconf(SysconfVar::PAGE_SIZE)
             .ok()
             .flatten()

@@ -80,6 +80,7 @@ impl Machine {
         MachineFacts {
             kernel_release: Some(SIMULATED.to_owned()),
             cpu: Some(SIMULATED.to_owned()),
+            usable_cpus: None,
             page_bytes: Some(PAGE_BYTES),
             virtual_machine: Some(false),
             gpu_driver_version: Some(SIMULATED.to_owned()),

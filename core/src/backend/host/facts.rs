@@ -46,6 +46,8 @@ pub struct MachineFacts {
     pub kernel_release: Option<String>,
     /// The processor's model.
     pub cpu: Option<String>,
+    /// How many threads of this process can run at once.
+    pub usable_cpus: Option<usize>,
     /// The size of a page of host memory (G2).
     pub page_bytes: Option<u64>,
     /// Whether a hypervisor runs this machine.

@@ -22,6 +22,8 @@ const SLOTS: u32 = u32::BITS;
 const SLOTS_PER_PEER: u32 = SLOTS / 2;
 const SLOT_BYTES: u64 = 512 << 10;
 const LEAST_SLOT_BYTES: u64 = 4 << 10;
+/// CUDA has 8 queues by default, and a stream that waits for a flag blocks one (S13).
+const PULL_STREAMS: usize = 7;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Way {
@@ -53,6 +55,8 @@ pub(super) struct Staging<B: Backend> {
     /// The peers that could use a slot now.
     starved: [VecDeque<PeerIndex>; 2],
     streams: Vec<(Way, Stream<B>)>,
+    /// The peers that have been copied from, in the order of their streams.
+    sources: Vec<PeerIndex>,
 }
 
 impl<B: Backend> Staging<B> {
@@ -69,6 +73,7 @@ impl<B: Backend> Staging<B> {
             free: [u32::MAX; 2],
             starved: Default::default(),
             streams: Vec::new(),
+            sources: Vec::new(),
         }
     }
 
@@ -234,7 +239,8 @@ impl<B: Backend> Engine<B> {
             }
             return self.copied(copied, Ok(()));
         };
-        let stream = match self.copy_stream(gpu, way) {
+        let source = matches!(copied, Copied::FromPeer(_)).then_some(peer);
+        let stream = match self.copy_stream(gpu, way, source) {
             Ok(stream) => stream,
             Err(error) => return self.copied(copied, Err(error)),
         };
@@ -263,9 +269,25 @@ impl<B: Backend> Engine<B> {
         self.fail(self.ops[id].peer, error);
     }
 
-    fn copy_stream(&mut self, gpu: usize, way: Way) -> Result<Stream<B>> {
-        let mut streams = self.staging.streams.iter();
-        if let Some((_, stream)) = streams.find(|(of, stream)| *of == way && stream.gpu() == gpu) {
+    /// Copies from different peers run side by side, or receivers that read one GPU at the same
+    /// moment would leave their other links idle.
+    fn copy_stream(
+        &mut self,
+        gpu: usize,
+        way: Way,
+        source: Option<PeerIndex>,
+    ) -> Result<Stream<B>> {
+        let sources = &mut self.staging.sources;
+        let turn = source.map_or(0, |source| {
+            let known = sources.iter().position(|&it| it == source);
+            sources.extend(known.is_none().then_some(source));
+            known.unwrap_or(sources.len() - 1) % PULL_STREAMS
+        });
+        let streams = self.staging.streams.iter();
+        if let Some((_, stream)) = streams
+            .filter(|(of, it)| *of == way && it.gpu() == gpu)
+            .nth(turn)
+        {
             return Ok(stream.clone());
         }
         let stream = Stream::new(&self.backend, gpu)?;

@@ -1,17 +1,37 @@
 //! The threads that turn the engine: its own, or a caller that is waiting in any case.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use super::{Command, Engine};
 use crate::backend::Result;
-use crate::channel::{Endpoint, LaneChoice};
-use crate::sync::{JoinHandle, Mutex, Sender, queue};
+use crate::channel::{Counters, Endpoint, LaneChoice};
+use crate::sync::{JoinHandle, Mutex, MutexGuard, Receiver, Sender, queue};
 use crate::{Backend, Host, HostExt};
+
+/// What callers want of the engine. It only saves calls: the queue and the lock give the order.
+#[derive(Default)]
+struct Hints {
+    unread_commands: AtomicUsize,
+    callers_at_the_lock: AtomicUsize,
+}
+
+/// The engine's end of the queue of commands.
+pub struct Inbox<B: Backend>(Receiver<B::Host, Command<B>>, Arc<Hints>);
+
+impl<B: Backend> Inbox<B> {
+    pub fn take(&self) -> Option<Command<B>> {
+        let unread = &self.1.unread_commands;
+        let command = (unread.load(Ordering::Relaxed) > 0).then(|| self.0.try_recv().ok())??;
+        unread.fetch_sub(1, Ordering::Relaxed);
+        Some(command)
+    }
+}
 
 /// The callers' side of an [`Engine`]. Dropping it ends the engine and its thread.
 pub struct Driver<B: Backend> {
     commands: Sender<B::Host, Command<B>>,
+    hints: Arc<Hints>,
     thread: Option<JoinHandle<B::Host, ()>>,
     /// Set while a caller turns the engine. It orders nothing; the lock does.
     is_borrowed: AtomicBool,
@@ -24,19 +44,27 @@ impl<B: Backend> Driver<B> {
     pub fn start(backend: &B, mut engine: Engine<B>) -> Result<Self> {
         let host = backend.host();
         let (commands, inbox) = queue(host);
-        engine.commands = Some(inbox);
+        let hints = Arc::<Hints>::default();
+        engine.commands = Some(Inbox(inbox, Arc::clone(&hints)));
         let endpoint = Arc::clone(&engine.endpoint);
         let engine = Arc::new(Mutex::new(host, engine));
-        let (own_engine, own_endpoint) = (Arc::clone(&engine), Arc::clone(&endpoint));
+        let own = (
+            Arc::clone(&engine),
+            Arc::clone(&endpoint),
+            Arc::clone(&hints),
+        );
         let thread = host.spawn("gdrkit-collective", move || {
-            // A separate statement, so that the lock is free while the thread idles.
-            let turn = || own_engine.lock().turn();
-            while let Some(deadline) = turn() {
-                own_endpoint.idle(deadline);
+            let (engine, endpoint, hints) = own;
+            let mut kept = None;
+            while let Some(deadline) = kept.get_or_insert_with(|| engine.lock()).turn() {
+                let is_wanted = hints.callers_at_the_lock.load(Ordering::Relaxed) > 0;
+                kept.take_if(|engine| is_wanted || !engine.is_running());
+                endpoint.idle(deadline);
             }
         })?;
         Ok(Self {
             commands,
+            hints,
             thread: Some(thread),
             is_borrowed: AtomicBool::new(false),
             engine,
@@ -46,8 +74,22 @@ impl<B: Backend> Driver<B> {
     }
 
     pub fn send(&self, command: Command<B>) {
+        self.hints.unread_commands.fetch_add(1, Ordering::Relaxed);
         // The engine takes commands for as long as this lives.
         drop(self.commands.send(command));
+    }
+
+    /// The engine's thread keeps the lock while operations run, unless it is asked for it.
+    fn lock(&self) -> MutexGuard<'_, B::Host, Engine<B>> {
+        self.hints
+            .callers_at_the_lock
+            .fetch_add(1, Ordering::Relaxed);
+        self.host.wake_idlers();
+        let engine = self.engine.lock();
+        self.hints
+            .callers_at_the_lock
+            .fetch_sub(1, Ordering::Relaxed);
+        engine
     }
 
     /// Turns the engine on this thread until `is_done`, which saves two hand-overs between threads.
@@ -56,7 +98,7 @@ impl<B: Backend> Driver<B> {
         if self.is_borrowed.swap(true, Ordering::Relaxed) {
             return self.send(command);
         }
-        let mut engine = self.engine.lock();
+        let mut engine = self.lock();
         engine.take_commands();
         engine.obey(command);
         while let Some(deadline) = engine.turn().filter(|_| !is_done()) {
@@ -75,7 +117,20 @@ impl<B: Backend> Driver<B> {
     }
 
     pub fn lanes(&self) -> Vec<(usize, LaneChoice)> {
-        self.engine.lock().peers.lanes()
+        self.lock().peers.lanes()
+    }
+
+    pub fn counters(&self) -> Counters {
+        let mut total = self.endpoint.counters();
+        for own in self.lock().porters.endpoints.iter().map(|it| it.counters()) {
+            total.sends += own.sends;
+            total.recvs += own.recvs;
+            total.failed += own.failed;
+            total.bytes_sent += own.bytes_sent;
+            total.bytes_received += own.bytes_received;
+            total.bytes_staged += own.bytes_staged;
+        }
+        total
     }
 }
 

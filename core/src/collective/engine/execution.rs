@@ -5,11 +5,12 @@ use smallvec::SmallVec;
 
 use super::local::Processor;
 use super::peers::{Members, Peers};
+use super::porters::{Load, Porters, post};
 use crate::backend::Result;
 use crate::channel::Endpoint;
 use crate::collective::call::Call;
 use crate::collective::error::Origin;
-use crate::collective::schedule::{Area, At, Direction, Next, Round, Schedule};
+use crate::collective::schedule::{Area, At, Next, Round, Schedule};
 use crate::memory::{Buffer, Fence};
 use crate::{Backend, Reduction};
 
@@ -25,6 +26,8 @@ pub struct Order<B: Backend> {
     pub buffers: SmallVec<[Buffer<B>; 2]>,
     pub scratch: Buffer<B>,
     pub on_gpu: bool,
+    /// Whether its long messages go to the porters, if there are any.
+    pub is_striped: bool,
     pub last_step: Option<Reduction>,
     /// What it must follow.
     pub fence: Option<Fence<B>>,
@@ -59,6 +62,7 @@ pub struct Token {
 pub struct Means<'a, B: Backend> {
     pub endpoint: &'a Endpoint<B>,
     pub peers: &'a mut Peers<B>,
+    pub porters: &'a mut Porters<B>,
     pub processor: &'a mut Processor<B>,
 }
 
@@ -82,8 +86,8 @@ enum Awaiting {
 struct Worker {
     awaiting: Awaiting,
     round: Round,
-    /// Which of the round's transfers have ended.
-    ended: Vec<bool>,
+    /// How many parts of each of the round's transfers have yet to end.
+    unended: Vec<u8>,
 }
 
 pub struct Execution<B: Backend> {
@@ -120,12 +124,12 @@ impl<B: Backend> Execution<B> {
         self.in_flight == 0
     }
 
-    /// Notes that a transfer is over, and returns the job's rank of its peer. After a failure, the
+    /// Notes that a transfer or stripe is over, and returns the job's rank of its peer. After a failure, the
     /// operation must not be advanced.
     pub fn transfer_ended(&mut self, token: Token) -> usize {
         let (index, transfer) = (usize::from(token.worker), token.transfer as usize);
         let worker = &mut self.workers[index];
-        worker.ended[transfer] = true;
+        worker.unended[transfer] -= 1;
         self.in_flight -= 1;
         if let Awaiting::Transfers { pending } = &mut worker.awaiting {
             *pending -= 1;
@@ -147,12 +151,19 @@ impl<B: Backend> Execution<B> {
             .extend((0..self.workers.len()).rev().filter(stuck));
     }
 
+    /// Whether it waits for its GPU.
+    pub fn awaits_local_steps(&self) -> bool {
+        self.workers
+            .iter()
+            .any(|it| it.awaiting == Awaiting::LocalSteps)
+    }
+
     /// The job's rank of a peer that it is waiting for.
     pub fn awaited_peer(&self) -> Option<usize> {
         let peer = self.workers.iter().find_map(|worker| {
-            let mut transfers = worker.round.transfers.iter().zip(&worker.ended);
+            let mut transfers = worker.round.transfers.iter().zip(&worker.unended);
             transfers
-                .find(|(_, ended)| !**ended)
+                .find(|(_, parts)| **parts > 0)
                 .map(|(transfer, _)| transfer.peer)
         });
         peer.map(|peer| self.members.in_job(peer))
@@ -167,7 +178,7 @@ impl<B: Backend> Execution<B> {
                 }
                 Awaiting::Addresses { strand } => self.post(index, strand, means),
                 Awaiting::Transfers { .. } => {
-                    let (steps, token) = (&self.workers[index].round.then, self.token(index, 0));
+                    let (steps, token) = (&self.workers[index].round.then, self.token(index));
                     // SAFETY: the round's transfers are over, and workers share no memory.
                     let finished = unsafe { means.processor.run(&self.order, steps, token) }?;
                     self.in_flight += usize::from(!finished);
@@ -188,10 +199,11 @@ impl<B: Backend> Execution<B> {
             .order
             .schedule
             .next(index, &mut worker.round, |it| woken = Some(it));
-        worker.ended.clear();
+        worker.unended.clear();
+        let transfers = worker.round.transfers.len();
         worker
-            .ended
-            .resize(worker.round.transfers.len(), next == Next::Finished);
+            .unended
+            .resize(transfers, u8::from(next != Next::Finished));
         if let Some(woken) = woken.filter(|&it| self.workers[it].awaiting == Awaiting::EarlierStage)
         {
             self.workers[woken].awaiting = Awaiting::NextRound;
@@ -208,41 +220,66 @@ impl<B: Backend> Execution<B> {
     }
 
     fn post(&mut self, index: usize, strand: u64, means: &mut Means<'_, B>) -> (Awaiting, bool) {
-        let transfers = &self.workers[index].round.transfers;
-        let peers = transfers.iter().map(|it| self.members.in_job(it.peer));
-        if peers
+        let first = self.token(index);
+        let Worker { round, unended, .. } = &mut self.workers[index];
+        let ranks = round
+            .transfers
+            .iter()
+            .map(|it| self.members.in_job(it.peer));
+        let unknown = ranks
             .clone()
-            .filter(|&peer| means.peers.need(peer).is_none())
-            .count()
-            > 0
-        {
+            .filter(|&rank| means.peers.need(rank).is_none());
+        if unknown.count() > 0 {
             return (Awaiting::Addresses { strand }, false);
         }
-        let tag = self.order.tag.wrapping_add(strand);
-        let mut batch = means.endpoint.batch();
-        for (number, (transfer, peer)) in transfers.iter().zip(peers).enumerate() {
-            let channel = means.peers.channel(peer).expect("its address has come");
-            let (buffer, offset) = (self.order.buffer(transfer.at), transfer.at.offset);
-            let (len, token) = (transfer.len, bytemuck::cast(self.token(index, number)));
+        let (tag, mut batch) = (self.order.tag.wrapping_add(strand), None);
+        for (number, (&transfer, rank)) in round.transfers.iter().zip(ranks).enumerate() {
+            let peer = means
+                .peers
+                .need(rank)
+                .as_mut()
+                .expect("its address has come");
+            let buffer = self.order.buffer(transfer.at);
+            let token = Token {
+                transfer: number as u32,
+                ..first
+            };
+            let stripes = means.porters.stripes(transfer, strand);
             // SAFETY: the worker's last local steps are over, its next ones wait for these events,
             // and workers share no memory that one of them writes.
             unsafe {
-                match transfer.direction {
-                    Direction::Send => batch.send_part(channel, tag, buffer, offset, len, token),
-                    Direction::Receive => batch.recv_part(channel, tag, buffer, offset, len, token),
+                if !self.order.is_striped || stripes.len() == 0 {
+                    let batch = batch.get_or_insert_with(|| means.endpoint.batch());
+                    post(batch, &peer.channel, tag, buffer, transfer, token);
+                    continue;
+                }
+                unended[number] = stripes.len() as u8;
+                for (porter, transfer) in stripes {
+                    let channel = peer.channel_of(porter, &means.porters.endpoints[porter]);
+                    let buffer = buffer.hold();
+                    means.porters.hand_over(
+                        porter,
+                        Load {
+                            channel,
+                            tag,
+                            buffer,
+                            transfer,
+                            token,
+                        },
+                    );
                 }
             }
         }
-        let pending = transfers.len();
+        let pending = unended.iter().map(|&parts| usize::from(parts)).sum();
         self.in_flight += pending;
         (Awaiting::Transfers { pending }, pending == 0)
     }
 
-    fn token(&self, worker: usize, transfer: usize) -> Token {
+    fn token(&self, worker: usize) -> Token {
         Token {
             group: self.group,
             worker: worker as u16,
-            transfer: transfer as u32,
+            transfer: 0,
         }
     }
 }

@@ -7,6 +7,7 @@ mod driver;
 mod execution;
 mod local;
 mod peers;
+mod porters;
 mod watch;
 
 use std::collections::VecDeque;
@@ -21,14 +22,15 @@ pub(super) use peers::Members;
 
 use super::work::Ledger;
 use super::{Cause, Config};
-use crate::channel::{Endpoint, Event};
-use crate::job::{Job, Mailbox};
+use crate::channel::{self, Endpoint, Event};
+use crate::job::{Job, Mailbox, grace};
 use crate::memory::Buffer;
-use crate::sync::Receiver;
 use crate::{Backend, Host, Time};
+use driver::Inbox;
 use execution::{Execution, Means, Token};
 use local::Processor;
 use peers::Peers;
+use porters::Porters;
 use watch::{Alarm, Watch};
 
 /// What communicators tell the engine. `id` names a group, and is the same on all its ranks.
@@ -59,6 +61,8 @@ struct Group<B: Backend> {
     running: Option<Execution<B>>,
     queued: VecDeque<Box<Order<B>>>,
     ended: u64,
+    /// What `flag` holds.
+    released: u64,
     /// How many collective calls have started.
     collectives: u64,
     /// The first collective call that some rank will never make, and that rank.
@@ -80,11 +84,17 @@ impl<B: Backend> Group<B> {
     fn end(&mut self, host: &B::Host, order: Order<B>) {
         order.release();
         self.ended += 1;
-        if let Some(flag) = &self.flag {
-            // SAFETY: the group holds the word, which starts an allocation of pinned memory.
-            unsafe { host.store_flag(flag.span().ptr, self.ended) };
-        }
+        self.release_streams(host, self.ended);
         self.ledger.end_one();
+    }
+
+    /// Lets the streams of the first `count` operations go on.
+    fn release_streams(&mut self, host: &B::Host, count: u64) {
+        if let Some(flag) = self.flag.as_ref().filter(|_| count > self.released) {
+            self.released = count;
+            // SAFETY: the group holds the word, which starts an allocation of pinned memory.
+            unsafe { host.store_flag(flag.span().ptr, count) };
+        }
     }
 }
 
@@ -95,14 +105,18 @@ enum Health {
         cause: Cause,
         until: Time,
     },
-    Failed(Cause),
+    Failed {
+        cause: Cause,
+        /// When every device should have let go of the buffers.
+        quiet_by: Time,
+    },
 }
 
 pub(super) struct Engine<B: Backend> {
     backend: B,
     rank: usize,
     timeout: Duration,
-    commands: Option<Receiver<B::Host, Command<B>>>,
+    commands: Option<Inbox<B>>,
     groups: Slab<Group<B>>,
     health: Health,
     /// When to give up waiting for other ranks to stop, once this one has been told to.
@@ -110,7 +124,10 @@ pub(super) struct Engine<B: Backend> {
     events: Vec<Event<B>>,
     processor: Processor<B>,
     peers: Peers<B>,
+    porters: Porters<B>,
     endpoint: Arc<Endpoint<B>>,
+    /// What the endpoint was made with.
+    settings: channel::Config,
     watch: Watch<B::Host>,
 }
 
@@ -123,8 +140,9 @@ impl<B: Backend> Engine<B> {
             .clone()
             .listen(job.address())
             .token(job.secret())
-            .flush_for_waiting_work();
-        let endpoint = Endpoint::new(backend, channel.timeout(timeout));
+            .flush_for_waiting_work()
+            .timeout(timeout);
+        let endpoint = Endpoint::new(backend, channel.clone());
         Ok(Self {
             backend: backend.clone(),
             rank: job.rank(),
@@ -137,8 +155,22 @@ impl<B: Backend> Engine<B> {
             endpoint: Arc::new(endpoint.map_err(Cause::Endpoint)?),
             processor: Processor::new(backend, config.channel.gpu)?,
             peers: Peers::new(),
+            porters: Porters::start(backend, &channel, 0)?,
+            settings: channel,
             watch: Watch::new(Mailbox::open(job)),
         })
+    }
+
+    pub fn has_nics(&self) -> bool {
+        !self.endpoint.nics().is_empty()
+    }
+
+    /// All ranks hire equally many. `gpu` is that whose memory they are to carry, if any.
+    pub fn hire_porters(&mut self, count: usize, gpu: Option<usize>) -> Result<(), Cause> {
+        let mut settings = self.settings.clone();
+        settings.gpu = gpu;
+        self.porters = Porters::start(&self.backend, &settings, count)?;
+        Ok(())
     }
 
     /// Does all that can be done now, and says until when to idle. `None` once it has stopped.
@@ -171,7 +203,7 @@ impl<B: Backend> Engine<B> {
     }
 
     fn take_commands(&mut self) {
-        while let Some(command) = self.commands.as_ref().and_then(|it| it.try_recv().ok()) {
+        while let Some(command) = self.commands.as_ref().and_then(|it| it.take()) {
             self.obey(command);
         }
     }
@@ -192,7 +224,7 @@ impl<B: Backend> Engine<B> {
                 ledger,
                 flag,
             } => {
-                if let Health::Failed(cause) = &self.health {
+                if let Health::Failed { cause, .. } = &self.health {
                     ledger.fail(cause, None);
                 }
                 self.groups.insert(Group {
@@ -201,6 +233,7 @@ impl<B: Backend> Engine<B> {
                     running: None,
                     queued: VecDeque::new(),
                     ended: 0,
+                    released: 0,
                     collectives: 0,
                     departure: None,
                     progressed: Time::ZERO,
@@ -228,19 +261,25 @@ impl<B: Backend> Engine<B> {
         self.endpoint.poll(&mut events);
         for event in events.drain(..) {
             if let Event::Done { token, result, .. } = event {
-                let token: Token = bytemuck::cast(token);
-                let peer = self.progressed(token, now).transfer_ended(token);
-                if let Err(error) = result {
-                    self.transfer_failed(peer, error, now);
-                }
+                self.transfer_ended(bytemuck::cast(token), result, now);
             }
         }
         self.events = events;
+        while let Some((token, result)) = self.porters.delivered() {
+            self.transfer_ended(token, result, now);
+        }
         while let Some((token, result)) = self.processor.finished() {
             self.progressed(token, now).local_steps_ended(token);
             if let Err(error) = result {
                 self.fail(error.into());
             }
+        }
+    }
+
+    fn transfer_ended(&mut self, token: Token, result: Result<(), channel::Error>, now: Time) {
+        let peer = self.progressed(token, now).transfer_ended(token);
+        if let Err(error) = result {
+            self.transfer_failed(peer, error, now);
         }
     }
 
@@ -257,7 +296,7 @@ impl<B: Backend> Engine<B> {
     fn advance(&mut self, slot: usize, now: Time) -> Result<(), Cause> {
         let group = match (&self.health, self.groups.get_mut(slot)) {
             (Health::Well, Some(group)) => group,
-            (Health::Failed(_), Some(_)) => {
+            (Health::Failed { .. }, Some(_)) => {
                 self.drain(slot);
                 return Ok(());
             }
@@ -266,6 +305,7 @@ impl<B: Backend> Engine<B> {
         let mut means = Means {
             endpoint: &self.endpoint,
             peers: &mut self.peers,
+            porters: &mut self.porters,
             processor: &mut self.processor,
         };
         loop {
@@ -305,7 +345,7 @@ impl<B: Backend> Engine<B> {
 
     /// Fails for a cause that this rank has found, and tells the others.
     fn fail(&mut self, cause: Cause) {
-        if !matches!(self.health, Health::Failed(_)) {
+        if !matches!(self.health, Health::Failed { .. }) {
             let fault = cause.told_by(self.rank);
             // The news goes ahead of the broken channels that it explains.
             self.watch.announce(fault);
@@ -314,7 +354,7 @@ impl<B: Backend> Engine<B> {
     }
 
     fn stop_for(&mut self, cause: Cause) {
-        if matches!(self.health, Health::Failed(_)) {
+        if matches!(self.health, Health::Failed { .. }) {
             return;
         }
         tracing::warn!(rank = self.rank, %cause, "the communicator has failed");
@@ -324,7 +364,8 @@ impl<B: Backend> Engine<B> {
                 .fail(&cause, group.pending().next().map(|order| order.origin));
         }
         self.peers.close_all();
-        self.health = Health::Failed(cause);
+        let quiet_by = self.backend.host().now() + self.settings.peer_timeout + grace(self.timeout);
+        self.health = Health::Failed { cause, quiet_by };
         // Groups that this turn has passed already must be drained in the next.
         self.backend.host().wake_idlers();
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::peers::Peer;
 use super::{Engine, Health};
 use crate::channel::{self, Address};
 use crate::collective::call::Call;
@@ -27,6 +28,7 @@ enum Letter {
     Address {
         rank: usize,
         address: Address,
+        porters: Vec<Address>,
     },
     Inquiry {
         rank: usize,
@@ -93,11 +95,18 @@ impl<B: Backend> Engine<B> {
     pub(super) fn keep_watch(&mut self, now: Time) -> Option<Time> {
         for rank in self.peers.take_unintroduced() {
             let address = self.endpoint.address();
+            let porters = self
+                .porters
+                .endpoints
+                .iter()
+                .map(|it| it.address())
+                .collect();
             self.watch.mailbox.send(
                 rank,
                 &Letter::Address {
                     rank: self.rank,
                     address,
+                    porters,
                 },
             );
             self.watch.expect_mail(now);
@@ -127,9 +136,13 @@ impl<B: Backend> Engine<B> {
 
     fn read(&mut self, letter: Letter) {
         match letter {
-            Letter::Address { .. } if matches!(self.health, Health::Failed(_)) => {}
-            Letter::Address { rank, address } => {
-                *self.peers.need(rank) = Some(self.endpoint.channel(&address));
+            Letter::Address { .. } if matches!(self.health, Health::Failed { .. }) => {}
+            Letter::Address {
+                rank,
+                address,
+                porters,
+            } => {
+                *self.peers.need(rank) = Some(Peer::new(self.endpoint.channel(&address), porters));
                 let running = self
                     .groups
                     .iter_mut()
@@ -218,7 +231,7 @@ impl<B: Backend> Engine<B> {
                 self.fail(cause.clone());
                 return Time::NEVER;
             }
-            Health::Failed(_) => return Time::NEVER,
+            &Health::Failed { quiet_by, .. } => return self.break_deadlock(quiet_by, now),
         };
         for slot in 0..self.groups.capacity() {
             match self.check_standstill(slot, now) {
@@ -227,6 +240,23 @@ impl<B: Backend> Engine<B> {
             }
         }
         next
+    }
+
+    /// GPU work that is still pending after a failure lies behind a held stream, in one of CUDA's
+    /// few queues (S13). Only releasing the streams first lets it run, and the operations end.
+    fn break_deadlock(&mut self, quiet_by: Time, now: Time) -> Time {
+        if now < quiet_by {
+            return if self.is_running() {
+                quiet_by
+            } else {
+                Time::NEVER
+            };
+        }
+        for (_, group) in &mut self.groups {
+            let all = group.ended + group.pending().count() as u64;
+            group.release_streams(self.backend.host(), all);
+        }
+        Time::NEVER
     }
 
     fn check_standstill(&mut self, slot: usize, now: Time) -> Result<Time, Fault> {
@@ -262,6 +292,9 @@ impl<B: Backend> Engine<B> {
             };
             group.alarm = alarm;
             let is_last = alarm != Alarm::Compared;
+            if is_last && execution.awaits_local_steps() {
+                return Err(Fault::GpuBlocked { rank });
+            }
             if let Some((sequence, call)) = call {
                 let question = Question {
                     group: group.id,

@@ -12,6 +12,8 @@ use crate::job::Grid;
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
+/// With this many, filling and draining the stages of a hierarchy costs little.
+const HIERARCHY_SLICES: u64 = 16;
 
 /// How an operation's data travels.
 #[derive(
@@ -80,7 +82,7 @@ struct Costs {
 const GPU: Costs = Costs {
     latency_bound: 512 * KIB,
     least_piece: MIB,
-    greatest_piece: 8 * MIB,
+    greatest_piece: 32 * MIB,
 };
 const CPU: Costs = Costs {
     latency_bound: 64 * KIB,
@@ -180,10 +182,9 @@ impl Request {
     fn hierarchy(&self, grid: Grid) -> Stages {
         let mut stages = Self::scatter_and_gather(Scope::Node(grid), Route::Direct);
         if grid.nodes > 1 {
-            let block = self
-                .costs()
-                .greatest_piece
-                .min(self.len / grid.per_node as u64);
+            let (own, costs) = (self.len / grid.per_node as u64, self.costs());
+            let piece = (own / HIERARCHY_SLICES).clamp(costs.least_piece, costs.greatest_piece);
+            let block = piece.min(own);
             let between = match block / grid.nodes as u64 >= self.costs().latency_bound {
                 true => Self::scatter_and_gather(Scope::Rail(grid), Route::Ring),
                 false => self.logarithmic(Scope::Rail(grid), grid.nodes, block),
@@ -238,7 +239,7 @@ impl Plan {
                 (4, 16 * ranks, costs.least_piece / 4)
             }
             Stage::Transpose if request.input != request.output => (1, 1, u64::MAX),
-            _ if stages.len() > 2 => (2, 16, costs.least_piece),
+            _ if stages.len() > 2 => (2, HIERARCHY_SLICES, costs.least_piece),
             _ => (2, 2, costs.least_piece),
         };
         // Every ring is worth using as soon as bytes cost more than rounds.

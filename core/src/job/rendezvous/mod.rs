@@ -144,7 +144,10 @@ fn random_secret(host: &impl Host) -> Secret {
 /// Containers may share a host name, and those of one machine share a boot id.
 fn node_digest(host: &impl Host) -> u64 {
     let it = host.identity();
-    digest(&(it.host_name, it.boot_id, it.shared_memory_mount))
+    match host.env("GDRKIT_HOST_ID").filter(|id| !id.is_empty()) {
+        Some(id) => digest(&id),
+        None => digest(&(it.host_name, it.boot_id, it.shared_memory_mount)),
+    }
 }
 
 /// Rank 0's address, and a key that only those who can read the file know.
@@ -152,4 +155,30 @@ fn parse_file(bytes: &[u8]) -> Option<(SocketAddr, &str)> {
     let mut words = str::from_utf8(bytes).ok()?.split_whitespace();
     words.next().filter(|&mark| mark == FILE_MARK)?;
     Some((words.next()?.parse().ok()?, words.next()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::host::{Identity, MockHost};
+
+    fn node(host_name: String, shared_memory_mount: u64, id: Option<&'static str>) -> u64 {
+        let mut host = MockHost::new();
+        host.expect_env().returning(move |_| id.map(str::to_owned));
+        host.expect_identity().return_const(Identity {
+            host_name,
+            shared_memory_mount,
+            ..Identity::default()
+        });
+        node_digest(&host)
+    }
+
+    #[test]
+    fn nodes_differ_by_the_last_of_1024_bytes_or_by_their_container_unless_they_are_named() {
+        let name = |last| "n".repeat(1023) + last;
+        assert_eq!(node(name("a"), 1, None), node(name("a"), 1, None));
+        assert_ne!(node(name("a"), 1, None), node(name("b"), 1, None));
+        assert_ne!(node(name("a"), 1, None), node(name("a"), 2, None));
+        assert_eq!(node(name("a"), 1, Some("x")), node(name("b"), 2, Some("x")));
+    }
 }
