@@ -201,6 +201,6 @@ impl<B: Backend> Buffer<B> {
     fn boxed(backend: &B, kind: MemoryKind, span: Span, owner: impl Owner<B>) -> Self {
         let block: Box<Block<B>> = Box::new(Block::new(backend, kind, span, owner, release_boxed));
         // SAFETY: the block is new, and `release_boxed` frees it.
-        unsafe { Self::from_block(NonNull::from(Box::leak(block)), span) }
+        unsafe { Self::from_block(NonNull::from(Box::leak(block)), span, Uses::default()) }
     }
 }

@@ -75,10 +75,10 @@ impl<B: Backend, O: Owner<B>> Block<B, O> {
         }
     }
 
-    /// The work that may still touch a block without handles.
+    /// The work that may still touch a block without handles, and its owner.
     #[inline]
-    pub(crate) fn uses_mut(&mut self) -> &mut Uses<B> {
-        unlocked(&mut self.left_behind)
+    pub(crate) fn parts(&mut self) -> (&mut Uses<B>, &O) {
+        (unlocked(&mut self.left_behind), &self.owner)
     }
 }
 
@@ -114,19 +114,38 @@ impl<B: Backend> Block<B> {
         }
     }
 
-    /// Gives up the only handle, whose work stays in the block, without releasing the block.
+    /// Gives up one handle. If it is the only one and the block is this lender's, the block is not
+    /// released but keeps the work, and the answer is `true`.
     ///
     /// # Safety
-    /// As for [`inherit`](Self::inherit); and the caller does not use the handle again.
-    #[inline]
-    pub(super) unsafe fn vacate(block: NonNull<Self>, uses: &mut Uses<B>) {
-        // SAFETY: nobody else reaches the block.
-        let this = unsafe { &mut *block.as_ptr() };
-        this.backend.host().acquire(&this.edge);
-        if !uses.is_blank() {
-            let left_behind = unlocked(&mut this.left_behind);
-            let earlier = std::mem::replace(left_behind, std::mem::take(uses));
-            left_behind.merge(&earlier);
+    /// As for [`drop_handle`](Self::drop_handle).
+    #[inline(always)]
+    pub(super) unsafe fn vacate(block: NonNull<Self>, lender: usize, uses: Uses<B>) -> bool {
+        // SAFETY: the caller's handle keeps the block.
+        let this = unsafe { block.as_ref() };
+        let alone = this.lender == lender && this.has_one_handle();
+        if alone {
+            this.backend.host().acquire(&this.edge);
+        }
+        if alone && uses.is_blank() {
+            std::mem::forget(uses);
+        } else {
+            // SAFETY: passed on to the caller.
+            unsafe { Self::vacate_slowly(block, alone, uses) };
+        }
+        alone
+    }
+
+    #[inline(never)]
+    unsafe fn vacate_slowly(block: NonNull<Self>, alone: bool, mut uses: Uses<B>) {
+        // SAFETY: the caller has a handle; if it is `alone`, nobody else reaches the block.
+        unsafe {
+            if alone {
+                Self::inherit(block, &mut uses);
+                *unlocked(&mut (*block.as_ptr()).left_behind) = uses;
+            } else {
+                Self::drop_handle(block, &mut uses);
+            }
         }
     }
 

@@ -36,27 +36,32 @@ unsafe impl<B: Backend> Sync for Buffer<B> {}
 impl<B: Backend> Buffer<B> {
     /// # Safety
     /// The block counts one handle, which this becomes, and `span` is all of it.
-    #[inline]
-    pub(crate) unsafe fn from_block(block: NonNull<Block<B>>, span: Span) -> Self {
+    #[inline(always)]
+    pub(super) unsafe fn from_block(block: NonNull<Block<B>>, span: Span, uses: Uses<B>) -> Self {
         Self {
             span,
             block,
             weight: EXCLUSIVE,
-            uses: Mutex::default(),
+            uses: Mutex::new(uses),
         }
     }
 
     /// The block, with all the work on it, if it is this lender's and has no other handle. Any other
-    /// buffer is dropped.
-    #[inline]
+    /// buffer is dropped. The usual case takes no reference to the handle, which can stay in registers.
+    #[inline(always)]
     pub(crate) fn into_block_of(self, lender: usize) -> Option<NonNull<Block<B>>> {
-        if self.block().lender != lender || !self.block().has_one_handle() {
-            return None;
-        }
-        let mut this = std::mem::ManuallyDrop::new(self);
-        // SAFETY: this is the only handle, and it is forgotten.
-        unsafe { Block::vacate(this.block, this.uses_mut()) };
-        Some(this.block)
+        let this = std::mem::ManuallyDrop::new(self);
+        // SAFETY: the handle is forgotten, so its fields move out once.
+        let (block, uses) = (this.block, unsafe { std::ptr::read(&this.uses) });
+        let uses = uses
+            .into_inner()
+            .unwrap_or_else(std::sync::PoisonError::into_inner);
+        // SAFETY: this is a handle, and its last use.
+        unsafe { Block::vacate(block, lender, uses) }.then_some(block)
+    }
+
+    pub(super) fn block_ptr(&self) -> NonNull<Block<B>> {
+        self.block
     }
 
     #[inline]

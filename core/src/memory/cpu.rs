@@ -118,8 +118,12 @@ impl<B: Backend> Buffer<B> {
             let stream = gpu.default_stream(index)?;
             let counter = gpu.alloc_async(&stream, 8)?;
             let mismatches = self.compare_on_gpu(&stream, counter, pattern, element_bytes);
-            gpu.free_async(&stream, counter.ptr)?;
-            gpu.synchronize_stream(&stream)?;
+            let freed = gpu.free_async(&stream, counter.ptr);
+            let finished = gpu.synchronize_stream(&stream);
+            if freed.is_err() {
+                gpu.free(counter.ptr)?;
+            }
+            finished?;
             mismatches
         }
     }

@@ -31,6 +31,7 @@ mod block;
 mod buffer;
 mod cpu;
 mod error;
+mod grant;
 mod registrations;
 mod stream;
 mod timeline;
@@ -46,6 +47,7 @@ pub use uses::Intent;
 
 pub(crate) use allocation::Allocation;
 pub(crate) use block::{Block, Owner};
+pub(crate) use grant::Grant;
 pub(crate) use registrations::Registrations;
 pub(crate) use timeline::Timeline;
 pub(crate) use uses::Uses;

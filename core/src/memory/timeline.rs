@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::locked;
-use crate::backend::Result;
 use crate::backend::gpu::EventKind;
+use crate::backend::{Cause, CudaCode, Result};
 use crate::sync::Mutex;
 use crate::{Backend, Gpu, Host, HostExt};
 
@@ -15,6 +15,21 @@ pub(super) type RawStream<B> = <<B as Backend>::Gpu as Gpu>::Stream;
 type Event<B> = <<B as Backend>::Gpu as Gpu>::Event;
 /// Memory that is released by dropping it.
 type Retired = Box<dyn Send>;
+
+/// How often a wait is tried before its memory is left to leak.
+const WAITS: usize = 3;
+
+/// Whether a poll shows that work can no longer touch memory: it has finished, or the context is
+/// dead (S10). Any other error says nothing about the work.
+pub(super) fn is_over(poll: Result<bool>) -> bool {
+    // Deinitialised, uncorrectable ECC, illegal address, time-out, assertion, and faults of a kernel.
+    poll.unwrap_or_else(|error| {
+        matches!(
+            error.cause(),
+            Cause::Cuda(CudaCode(4 | 214 | 700 | 702 | 710 | 714..=719))
+        )
+    })
+}
 
 /// One stream's progress. Its submissions have *tickets*, which count from 1.
 pub(crate) struct Timeline<B: Backend> {
@@ -238,10 +253,9 @@ impl<B: Backend> Timeline<B> {
     /// The last handle is gone, so nobody is left to synchronise.
     pub(super) fn close(self: &Arc<Self>) {
         let retired = locked(&self.retired).take().unwrap_or_default();
-        // A GPU that has failed runs nothing more.
         if retired
             .iter()
-            .any(|(ticket, _)| self.poll(*ticket) == Ok(false))
+            .any(|(ticket, _)| !is_over(self.poll(*ticket)))
         {
             self.release_in_background(retired);
         }
@@ -249,13 +263,13 @@ impl<B: Backend> Timeline<B> {
 
     fn release_in_background(self: &Arc<Self>, retired: VecDeque<(u64, Retired)>) {
         let timeline = Arc::clone(self);
-        // If the thread does not start, or is killed, the memory has to leak.
+        // If the thread does not start, is killed, or cannot wait, the memory has to leak.
         let mut retired = std::mem::ManuallyDrop::new(retired);
         let release = move || {
-            for (ticket, _) in retired.iter() {
-                drop(timeline.wait(*ticket));
+            let ends = |ticket| (0..WAITS).any(|_| is_over(timeline.wait(ticket).map(|()| true)));
+            if retired.iter().all(|(ticket, _)| ends(*ticket)) {
+                drop(std::mem::take(&mut *retired));
             }
-            drop(std::mem::take(&mut *retired));
         };
         if let Err(error) = self.backend.host().spawn("gdrkit-release", release) {
             tracing::warn!(%error, "leaking memory that a dropped stream still uses");

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Fence, Timeline};
+use super::timeline::is_over;
+use super::{Fence, Stream, Timeline};
 use crate::Backend;
 
 /// What is about to be done to a buffer. Reads wait for writes; writes wait for both.
@@ -26,6 +27,18 @@ struct Use<B: Backend> {
 pub(crate) struct Uses<B: Backend>(SmallVec<[Use<B>; 1]>);
 
 impl<B: Backend> Uses<B> {
+    /// One write, or nothing.
+    #[inline(always)]
+    pub(crate) fn written_at(fence: Option<Fence<B>>) -> Self {
+        match fence {
+            Some(last) => Self(SmallVec::from_buf([Use {
+                write_ticket: last.ticket,
+                last,
+            }])),
+            None => Self::default(),
+        }
+    }
+
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
@@ -35,6 +48,15 @@ impl<B: Backend> Uses<B> {
     #[inline]
     pub(crate) fn is_blank(&self) -> bool {
         !self.0.spilled() && self.0.is_empty()
+    }
+
+    /// Whether no other stream has any.
+    #[inline]
+    pub(crate) fn are_only_on(&self, stream: Option<&Stream<B>>) -> bool {
+        let is_its = |entry: &Use<B>| {
+            stream.is_some_and(|stream| Arc::ptr_eq(stream.timeline(), &entry.last.timeline))
+        };
+        self.is_blank() || self.0.iter().all(is_its)
     }
 
     /// Each stream with the ticket that an access has to wait for.
@@ -101,7 +123,11 @@ impl<B: Backend> Uses<B> {
     }
 
     /// Takes out one stream's last access.
+    #[inline]
     pub(crate) fn pop(&mut self) -> Option<Fence<B>> {
+        if self.is_blank() {
+            return None;
+        }
         self.0.pop().map(|entry| entry.last)
     }
 
@@ -120,8 +146,7 @@ impl<B: Backend> Drop for Retiring<B> {
             return;
         };
         while let Some(fence) = uses.pop() {
-            // A GPU that has failed runs nothing more.
-            if fence.poll() == Ok(false) {
+            if !is_over(fence.poll()) {
                 let rest = Box::new(Self(Some((uses, memory))));
                 return fence.timeline.retire(fence.ticket, rest);
             }

@@ -11,7 +11,7 @@ use super::{
     Config, DebugMode, Mirroring, Reset, Result, Shortage, Spill, Stats, Wait, WorkspaceError,
 };
 use crate::Backend;
-use crate::memory::{Buffer, MemoryKind, Stream};
+use crate::memory::{Grant, MemoryKind, Stream};
 
 pub(super) struct Allocator<B: Backend> {
     pub shared: Arc<Shared<B>>,
@@ -34,40 +34,43 @@ pub(super) struct Allocator<B: Backend> {
 
 impl<B: Backend> Allocator<B> {
     /// The fast path.
-    #[inline(always)]
+    #[inline(never)]
     #[track_caller]
-    pub fn alloc(&mut self, len: u64, stream: Option<&Stream<B>>) -> Result<Buffer<B>> {
+    pub fn alloc(&mut self, len: u64, stream: Option<&Stream<B>>) -> Result<Grant<B>> {
         self.collect();
         if len.wrapping_sub(1) < self.direct_bytes
             && let size = self.round(len)
             && let Some(arena) = &mut self.main.arena
-            && let Some(buffer) = arena.alloc(&self.shared, &Want { len, size, stream })
+            && let Some(grant) = arena.alloc(&self.shared, &Want { len, size, stream })
         {
             self.stats.cycle_bytes += size;
             self.count_live(size);
-            return Ok(buffer);
+            return Ok(grant);
         }
         self.alloc_by_policy(len, stream, false)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     #[track_caller]
     pub fn free(&mut self, slot: Slot<B>) {
-        self.stats.live_bytes -= self.round(slot.span().len);
+        let size = self.round(slot.span().len);
+        self.stats.live_bytes -= size;
         match &mut self.main.arena {
-            Some(arena) if arena.owns(&slot) => arena.free(&self.shared, slot),
-            _ => self.free_elsewhere(slot),
+            Some(arena) if arena.owns(&slot) => arena.free(&self.shared, slot, size),
+            _ => self.free_elsewhere(slot, size),
         }
     }
 
     #[inline(never)]
     #[track_caller]
-    fn free_elsewhere(&mut self, slot: Slot<B>) {
+    fn free_elsewhere(&mut self, slot: Slot<B>, size: u64) {
         let mirror = self
             .mirror
             .as_mut()
             .filter(|mirror| mirror.kind == slot.lease().home.kind);
-        mirror.unwrap_or(&mut self.main).free(&self.shared, slot);
+        mirror
+            .unwrap_or(&mut self.main)
+            .free(&self.shared, slot, size);
     }
 
     /// Frees the buffers that have been dropped.
@@ -133,7 +136,7 @@ impl<B: Backend> Allocator<B> {
         len: u64,
         stream: Option<&Stream<B>>,
         host: bool,
-    ) -> Result<Buffer<B>> {
+    ) -> Result<Grant<B>> {
         if self.depth == 0 {
             return Err(WorkspaceError::NotOpen(self.shared.name.to_string()));
         }
@@ -142,23 +145,23 @@ impl<B: Backend> Allocator<B> {
             return Err(WorkspaceError::OutOfMemory(self.shortage(len, mirror)));
         } else if len == 0 || self.debug == DebugMode::BypassEverything {
             let kind = self.side(mirror).kind;
-            return Ok(Buffer::new(&self.shared.backend, kind, len)?);
+            return Ok(Grant::allocate(&self.shared.backend, kind, len)?);
         }
         let want = Want {
             len,
             size: self.round(len),
             stream,
         };
-        let buffer = match self.place(&want, mirror)? {
-            Ok(buffer) => buffer,
+        let grant = match self.place(&want, mirror)? {
+            Ok(grant) => grant,
             Err(reason) => self.spill(&want, mirror, reason)?,
         };
         self.stats.cycle_bytes += if self.enabled { want.size } else { 0 };
         self.count_live(want.size);
         if self.config.log_allocations {
-            tracing::debug!(workspace = &*self.shared.name, bytes = len, at = ?buffer.span().ptr, "allocated");
+            tracing::debug!(workspace = &*self.shared.name, bytes = len, at = ?grant.block().span.ptr, "allocated");
         }
-        Ok(buffer)
+        Ok(grant)
     }
 
     fn side(&mut self, mirror: bool) -> &mut Side<B> {
@@ -170,7 +173,7 @@ impl<B: Backend> Allocator<B> {
 
     /// A block of the arena, or the reason to spill.
     #[track_caller]
-    fn place(&mut self, want: &Want<'_, B>, mirror: bool) -> Result<Result<Buffer<B>, Reason>> {
+    fn place(&mut self, want: &Want<'_, B>, mirror: bool) -> Result<Result<Grant<B>, Reason>> {
         if !self.enabled {
             return Ok(Err(Reason::Disabled));
         }
@@ -186,14 +189,14 @@ impl<B: Backend> Allocator<B> {
         } else if overflows || self.regrow_since.is_some() {
             return Ok(Err(Reason::Pinned));
         }
-        let mut buffer = self.place_with(Effort::Usual, want, mirror)?;
-        if buffer.is_none() && matches!(self.config.spill, Spill::Grow | Spill::Fail) {
-            buffer = self.place_with(Effort::Utmost, want, mirror)?;
+        let mut grant = self.place_with(Effort::Usual, want, mirror)?;
+        if grant.is_none() && matches!(self.config.spill, Spill::Grow | Spill::Fail) {
+            grant = self.place_with(Effort::Utmost, want, mirror)?;
         }
-        if buffer.is_none() && self.config.spill == Spill::Grow {
+        if grant.is_none() && self.config.spill == Spill::Grow {
             return Err(WorkspaceError::OutOfMemory(self.shortage(want.len, mirror)));
         }
-        Ok(buffer.ok_or(miss))
+        Ok(grant.ok_or(miss))
     }
 
     #[track_caller]
@@ -202,7 +205,7 @@ impl<B: Backend> Allocator<B> {
         effort: Effort,
         want: &Want<'_, B>,
         mirror: bool,
-    ) -> Result<Option<Buffer<B>>> {
+    ) -> Result<Option<Grant<B>>> {
         let (shared, config) = (&self.shared, &self.config);
         let side = self
             .mirror
@@ -220,13 +223,13 @@ impl<B: Backend> Allocator<B> {
                 None if config.spill == Spill::Grow => {
                     side.alloc_in_new_chunk(shared, want, config, effort)?
                 }
-                buffer => buffer,
+                grant => grant,
             },
         )
     }
 
     #[track_caller]
-    fn spill(&mut self, want: &Want<'_, B>, mirror: bool, reason: Reason) -> Result<Buffer<B>> {
+    fn spill(&mut self, want: &Want<'_, B>, mirror: bool, reason: Reason) -> Result<Grant<B>> {
         if self.config.spill == Spill::Fail && reason != Reason::Disabled {
             return Err(WorkspaceError::Full(self.shortage(want.len, mirror)));
         }

@@ -57,6 +57,9 @@ pub struct Config {
     pub window_bytes: u64,
     /// Whether each allocation is logged, through `tracing` at the debug level.
     pub log_allocations: bool,
+    /// Whether the backend is told where each block starts and ends, so that the simulator can find a
+    /// raw pointer that leaves its block or outlives it. That is slow there, and free on hardware.
+    pub announce_blocks: bool,
 }
 
 /// Whether a size gets headroom.
@@ -171,6 +174,7 @@ impl Config {
             remap: true,
             window_bytes: 32 << 20,
             log_allocations: false,
+            announce_blocks: true,
         }
     }
 

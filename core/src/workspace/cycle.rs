@@ -31,7 +31,7 @@ impl<B: Backend> Allocator<B> {
             config.memory
         };
         let mut allocator = Self {
-            shared: Shared::new(backend, name, open_names, config.reset == Reset::Ring),
+            shared: Shared::new(backend, name, open_names, &config),
             main: Side::new(kind),
             mirror: (config.mirroring == Mirroring::Full).then(|| Side::new(MemoryKind::Pinned)),
             config,

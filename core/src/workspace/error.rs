@@ -45,6 +45,9 @@ pub enum WorkspaceError {
     /// A scope was closed before those inside it, which were closed with it.
     #[error("scopes were not closed from the innermost outwards")]
     OutOfOrder,
+    /// An address was freed at which no block starts.
+    #[error("no block starts at {0:#x}; it was freed already, or is from elsewhere")]
+    NoSuchBlock(u64),
     /// A buffer or the driver failed.
     #[error(transparent)]
     Memory(#[from] MemoryError),

@@ -8,7 +8,7 @@ use super::allocator::Allocator;
 use super::heap::MAX_BYTES;
 use super::lease::{OpenNames, Shared};
 use super::{Config, Request, Result, Scope, Stats};
-use crate::memory::{Buffer, MemoryKind, Stream};
+use crate::memory::{Buffer, Grant, MemoryKind, Stream};
 use crate::{Backend, Pattern};
 
 /// Ways to take workspaces out of the picture while looking for a bug.
@@ -111,18 +111,24 @@ impl<B: Backend> Workspace<B> {
     ///
     /// Dropping the buffer frees them. After the outermost scope has closed, using it is an error,
     /// except in a ring.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn alloc(&self, len: u64) -> Result<Buffer<B>> {
-        self.allocator.borrow_mut().alloc(len, None)
+        Ok(self.grant(len, None)?.into_buffer())
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn grant(&self, len: u64, stream: Option<&Stream<B>>) -> Result<Grant<B>> {
+        self.allocator.borrow_mut().alloc(len, stream)
     }
 
     /// Like [`alloc`](Self::alloc), but it also reuses memory that `stream` has yet to finish with.
     /// That stream's new work comes after its old work anyway; anybody else waits for it.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn alloc_on(&self, stream: &Stream<B>, len: u64) -> Result<Buffer<B>> {
-        self.allocator.borrow_mut().alloc(len, Some(stream))
+        Ok(self.grant(len, Some(stream))?.into_buffer())
     }
 
     /// Like [`alloc`](Self::alloc), with options.
@@ -145,7 +151,8 @@ impl<B: Backend> Workspace<B> {
             allocator.alloc_by_policy(padded, stream, true)
         } else {
             allocator.alloc(padded, stream)
-        }?;
+        }?
+        .into_buffer();
         drop(allocator);
         if zeroed {
             self.clear(&mut buffer, stream)?;
@@ -170,7 +177,7 @@ impl<B: Backend> Workspace<B> {
 
     /// Drops a buffer. For the last handle to one of its own, this is quicker than `drop`, which has
     /// to be safe on any thread.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn free(&self, buffer: Buffer<B>) {
         if let Some(slot) = self.shared.reclaim(buffer) {

@@ -7,11 +7,14 @@ use std::sync::{Arc, Mutex};
 
 use super::backing::Backing;
 use super::stats::Meter;
+use super::{Config, Reset};
 use crate::backend::Span;
 use crate::backend::verbs::Access;
-use crate::memory::{Block, Buffer, MemoryError, MemoryKind, Owner, Piece, Uses, locked};
+use crate::memory::{
+    Block, Buffer, Fence, Grant, Intent, MemoryError, MemoryKind, Owner, Piece, Uses, locked,
+};
 use crate::nic::Nic;
-use crate::{Backend, Host};
+use crate::{Backend, Gpu, Host};
 
 /// The names of the open workspaces of one manager.
 pub(super) type OpenNames = Arc<Mutex<Vec<Arc<str>>>>;
@@ -23,6 +26,7 @@ pub(super) struct Shared<B: Backend> {
     pub meter: Arc<Meter>,
     open_names: OpenNames,
     buffers_outlive_scopes: bool,
+    pub announces_blocks: bool,
     /// Counts openings and closings, so it is odd while the workspace is open.
     stamp: AtomicU64,
     /// A stack of dropped blocks, or [`gone`](Self::gone).
@@ -54,18 +58,14 @@ type Leased<B> = Block<B, Lease<B>>;
 pub(super) struct Slot<B: Backend>(Box<Leased<B>>);
 
 impl<B: Backend> Shared<B> {
-    pub fn new(
-        backend: &B,
-        name: &str,
-        open_names: OpenNames,
-        buffers_outlive_scopes: bool,
-    ) -> Arc<Self> {
+    pub fn new(backend: &B, name: &str, open_names: OpenNames, config: &Config) -> Arc<Self> {
         Arc::new(Self {
             backend: backend.clone(),
             name: name.into(),
             meter: Arc::default(),
             open_names,
-            buffers_outlive_scopes,
+            buffers_outlive_scopes: config.reset == Reset::Ring,
+            announces_blocks: config.announce_blocks,
             stamp: AtomicU64::new(0),
             returned: AtomicPtr::default(),
             edge: backend.host().new_edge(),
@@ -97,6 +97,15 @@ impl<B: Backend> Shared<B> {
         }
     }
 
+    /// Tells the backend that nothing touches a block any more.
+    #[inline]
+    #[track_caller]
+    pub fn end_block(&self, span: Span) {
+        if self.announces_blocks {
+            self.backend.host().end_block(span);
+        }
+    }
+
     #[inline]
     pub fn has_returns(&self) -> bool {
         !self.returned.load(Ordering::Relaxed).is_null()
@@ -121,7 +130,7 @@ impl<B: Backend> Shared<B> {
     }
 
     /// The block of `buffer`, if that is this workspace's and has no other handle.
-    #[inline]
+    #[inline(always)]
     pub fn reclaim(&self, buffer: Buffer<B>) -> Option<Slot<B>> {
         let block = buffer.into_block_of(ptr::from_ref(self).addr())?;
         // SAFETY: only `Slot::new` gives blocks this lender, and the last handle has been given up.
@@ -174,13 +183,13 @@ impl<B: Backend> Owner<B> for Lease<B> {
 }
 
 /// # Safety
-/// The block came from [`Slot::into_buffer`], and has no handle left.
+/// The block came from [`Slot::grant`], and has no handle left.
 unsafe fn give_back<B: Backend>(block: NonNull<Block<B>>, uses: &mut Uses<B>) {
     let block = block.cast::<Leased<B>>().as_ptr();
     // SAFETY: the block is ours until the exchange succeeds, and keeps `shared` alive that long.
     unsafe {
         if !uses.is_empty() {
-            *(*block).uses_mut() = std::mem::take(uses);
+            *(*block).parts().0 = std::mem::take(uses);
         }
         let shared = Arc::as_ptr(&(*block).owner.home.as_ref().shared);
         (*shared).backend.host().release(&(*shared).edge);
@@ -234,25 +243,47 @@ impl<B: Backend> Slot<B> {
     /// The stream work that may still touch the block.
     #[inline]
     pub fn uses(&mut self) -> &mut Uses<B> {
-        self.0.uses_mut()
+        self.0.parts().0
+    }
+
+    /// Ends a block that streams have used, unless several may still: then it says `false`.
+    #[inline(never)]
+    #[track_caller]
+    pub fn end_in_stream_order(&mut self) -> bool {
+        self.uses().prune();
+        let span = self.span();
+        let (uses, lease) = self.0.parts();
+        let (shared, mut streams) = (&lease.home.shared, uses.before(Intent::Write));
+        match (streams.next(), streams.next()) {
+            (None, _) => shared.end_block(span),
+            (Some((timeline, _)), None) if shared.announces_blocks => {
+                shared.backend.gpu().end_block(timeline.raw(), span)
+            }
+            (_, second) => return second.is_none(),
+        }
+        true
     }
 
     /// Hands out `span`, which is in this slot's home and in no other block.
     #[inline]
     #[track_caller]
-    pub fn into_buffer(
+    pub fn grant(
         mut self,
         shared: &Shared<B>,
         span: Span,
         key: u32,
         serial: u32,
-    ) -> Buffer<B> {
-        let span = shared.backend.host().begin_block(span, &shared.name);
-        self.0.span = span;
+        after: Option<Fence<B>>,
+    ) -> Grant<B> {
+        self.0.span = if shared.announces_blocks {
+            shared.backend.host().begin_block(span, &shared.name)
+        } else {
+            span
+        };
         let lease = &mut self.0.owner;
         (lease.key, lease.serial, lease.stamp) = (key, serial, shared.stamp());
         // SAFETY: a block without handles counts one, and `give_back` takes the box back.
-        unsafe { Buffer::from_block(NonNull::from(Box::leak(self.0 as Box<Block<B>>)), span) }
+        unsafe { Grant::new(NonNull::from(Box::leak(self.0 as Box<Block<B>>)), after) }
     }
 
     /// Ends the block, and lets go of its home, once its streams are done. It does not wait.
@@ -265,7 +296,7 @@ struct Ending<B: Backend>(Slot<B>);
 
 impl<B: Backend> Drop for Ending<B> {
     fn drop(&mut self) {
-        self.0.0.backend.host().end_block(self.0.span());
+        self.0.lease().home.shared.end_block(self.0.span());
     }
 }
 

@@ -34,6 +34,7 @@
 //! [`Config`] has the policies of ND4J's workspaces too: learned sizes, spills, rings, a host mirror
 //! and mapped files. A [`Manager`] adds names, nesting, borrowing and moves between scopes.
 
+mod addresses;
 mod allocator;
 mod arena;
 mod backing;
@@ -54,6 +55,7 @@ mod sizing;
 mod spills;
 mod stats;
 
+pub use addresses::AddressAllocator;
 pub use config::{Allocation, Config, Learning, Location, Mirroring, Reset, Spill, Wait};
 pub use error::{Shortage, WorkspaceError};
 pub use handle::{DebugMode, Workspace};

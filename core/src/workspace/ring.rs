@@ -6,7 +6,7 @@
 use super::arena::{Arena, Want};
 use super::lease::Shared;
 use crate::Backend;
-use crate::memory::{Buffer, MemoryError};
+use crate::memory::{Grant, MemoryError};
 
 #[derive(Default)]
 pub(super) struct Ring {
@@ -33,7 +33,7 @@ impl Ring {
         arena: &mut Arena<B>,
         shared: &Shared<B>,
         want: &Want<'_, B>,
-    ) -> Result<Option<Buffer<B>>, MemoryError> {
+    ) -> Result<Option<Grant<B>>, MemoryError> {
         let needed = if self.cycle_has_slot {
             want.size
         } else {
@@ -47,9 +47,9 @@ impl Ring {
             placed = arena.alloc_from(shared, want, 0)?;
             self.has_wrapped |= placed.is_some();
         }
-        Ok(placed.map(|(offset, buffer)| {
+        Ok(placed.map(|(offset, grant)| {
             (self.cursor, self.cycle_has_slot) = (offset + want.size, true);
-            buffer
+            grant
         }))
     }
 

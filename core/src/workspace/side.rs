@@ -9,7 +9,7 @@ use super::lease::{Home, Shared, Slot};
 use super::ring::Ring;
 use super::spills::Spills;
 use crate::Backend;
-use crate::memory::{Buffer, MemoryError, MemoryKind};
+use crate::memory::{Grant, MemoryError, MemoryKind};
 
 type Result<T> = std::result::Result<T, MemoryError>;
 
@@ -88,24 +88,24 @@ impl<B: Backend> Side<B> {
         config: &Config,
         live_bytes: u64,
         effort: Effort,
-    ) -> Result<Option<Buffer<B>>> {
+    ) -> Result<Option<Grant<B>>> {
         let Some(first) = &mut self.arena else {
             return Ok(None);
         };
-        if let Some(buffer) = first.alloc(shared, want) {
-            return Ok(Some(buffer));
+        if let Some(grant) = first.alloc(shared, want) {
+            return Ok(Some(grant));
         }
-        let mut buffer = first.alloc_slowly(shared, want, config, live_bytes, effort)?;
+        let mut grant = first.alloc_slowly(shared, want, config, live_bytes, effort)?;
         for chunk in &mut self.chunks {
-            if buffer.is_some() {
+            if grant.is_some() {
                 break;
             }
-            buffer = chunk.alloc_slowly(shared, want, config, live_bytes, effort)?;
-            if buffer.is_some() {
+            grant = chunk.alloc_slowly(shared, want, config, live_bytes, effort)?;
+            if grant.is_some() {
                 std::mem::swap(first, chunk);
             }
         }
-        Ok(buffer)
+        Ok(grant)
     }
 
     /// Serves a request from a new chunk, unless the side grows by pages. Chunks get larger as the
@@ -117,15 +117,19 @@ impl<B: Backend> Side<B> {
         want: &Want<'_, B>,
         config: &Config,
         effort: Effort,
-    ) -> Result<Option<Buffer<B>>> {
+    ) -> Result<Option<Grant<B>>> {
         if self.arena.as_ref().is_some_and(Arena::is_paged) {
             return Ok(None);
         }
-        let mut generous = (self.capacity() / 4).max(LEAST_CHUNK_BYTES);
-        if effort == Effort::Utmost {
-            self.drop_empty_chunks(0);
-            generous = 0;
-        }
+        // An empty chunk has just proved too small, and the new one takes over its bytes.
+        let before = self.capacity();
+        self.drop_empty_chunks(0);
+        let generous = match effort {
+            Effort::Usual => (before / 8)
+                .max(before - self.capacity())
+                .max(LEAST_CHUNK_BYTES),
+            Effort::Utmost => 0,
+        };
         let bytes = want
             .size
             .max(generous)
@@ -142,7 +146,7 @@ impl<B: Backend> Side<B> {
     /// Gives back what a growing side does not use, down to `floor_bytes`.
     #[track_caller]
     pub fn trim(&mut self, floor_bytes: u64) -> Result<()> {
-        match &self.arena {
+        match &mut self.arena {
             Some(arena) if arena.is_paged() => return arena.trim(floor_bytes),
             _ => self.drop_empty_chunks(floor_bytes),
         }
@@ -161,12 +165,12 @@ impl<B: Backend> Side<B> {
     }
 
     #[track_caller]
-    pub fn free(&mut self, shared: &Shared<B>, slot: Slot<B>) {
+    pub fn free(&mut self, shared: &Shared<B>, slot: Slot<B>, size: u64) {
         if slot.lease().home.is_spill {
             return self.spills.free(slot);
         }
         match self.arenas_mut().find(|arena| arena.owns(&slot)) {
-            Some(arena) => arena.free(shared, slot),
+            Some(arena) => arena.free(shared, slot, size),
             // A larger arena has replaced its own.
             None => slot.retire(),
         }

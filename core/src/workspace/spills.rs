@@ -9,7 +9,7 @@ use super::heap::{Heap, IDLE, MAX_BYTES, NodeId, Pending};
 use super::lease::{Home, Shared, Slot};
 use super::{Stats, Tally};
 use crate::Backend;
-use crate::memory::Buffer;
+use crate::memory::Grant;
 
 /// How many further laps a ring keeps a spill.
 const LAPS_KEPT: u64 = 2;
@@ -67,7 +67,7 @@ impl<B: Backend> Spills<B> {
         want: &Want<'_, B>,
         reason: Reason,
         lap: Option<u64>,
-    ) -> Buffer<B> {
+    ) -> Grant<B> {
         let size = want.size;
         let heap = self.shadow.get_or_insert_with(|| Heap::new(MAX_BYTES - 1));
         let spot = heap.find(size, IDLE).filter(|_| reason != Reason::Disabled);
@@ -85,7 +85,7 @@ impl<B: Backend> Spills<B> {
             is_spill: true,
             ..home
         }))
-        .into_buffer(shared, span, key as u32, 0)
+        .grant(shared, span, key as u32, 0, None)
     }
 
     pub fn free(&mut self, slot: Slot<B>) {

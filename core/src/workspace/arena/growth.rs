@@ -1,10 +1,11 @@
 //! An arena's slow paths: finding pages for a request, adopting a plan, and giving pages back.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::{Arena, Want};
+use super::{Arena, Pages, Want};
 use crate::Backend;
-use crate::memory::{Buffer, MemoryError};
+use crate::memory::{Grant, MemoryError};
 use crate::workspace::heap::IDLE;
 use crate::workspace::lease::Shared;
 use crate::workspace::{Config, Wait};
@@ -30,16 +31,18 @@ impl<B: Backend> Arena<B> {
         config: &Config,
         live_bytes: u64,
         effort: Effort,
-    ) -> Result<Option<Buffer<B>>> {
+    ) -> Result<Option<Grant<B>>> {
         let utmost = effort == Effort::Utmost;
         self.settle(utmost && config.wait >= Wait::BeforeFailing)?;
-        if let Some(buffer) = self.alloc(shared, want) {
-            return Ok(Some(buffer));
+        if let Some(grant) = self.alloc(shared, want) {
+            return Ok(Some(grant));
         }
-        let home = std::sync::Arc::clone(&self.home);
+        if let Some(recent) = &mut self.recent {
+            recent.note_shortage();
+        }
+        let home = Arc::clone(&self.home);
         let remap = home.backing.pages().is_some_and(|pages| {
-            let has_free_page =
-                pages.count() * pages.page_bytes() >= live_bytes + pages.page_bytes();
+            let has_free_page = self.free_pages(pages) > 0;
             let mut worthwhile = || {
                 self.remapping
                     .is_worthwhile(live_bytes, want.size, pages.count())
@@ -58,26 +61,35 @@ impl<B: Backend> Arena<B> {
         };
         if let Some(pages) = home.backing.pages() {
             let needed = pages.under(spot.offset..spot.offset + want.size);
-            if needed.end - needed.start > pages.limit() {
+            let missing = pages.missing(needed.clone());
+            if utmost && pages.count() - self.free_pages(pages) + missing > pages.limit() {
                 return Ok(None);
             }
             if remap {
-                let missing = pages.missing(needed.clone());
                 self.remapping.moved_pages +=
                     self.release_idle(missing, utmost, |page| needed.contains(&page))?;
             }
             if !pages.map(needed)? {
                 return Ok(None);
             }
+            self.solid_bytes = pages.solid_bytes();
         }
         Ok(Some(self.hand_out(shared, spot, want)))
+    }
+
+    /// How many mapped pages hold no block.
+    fn free_pages(&self, pages: &Pages<B>) -> u64 {
+        let holes = self.heap.all_holes(pages.page_bytes());
+        holes
+            .map(|hole| pages.present(pages.within(self.heap.range(hole))))
+            .sum()
     }
 
     /// Releases up to `most` pages that no block or stream is on, and counts them. It starts with the
     /// top of the largest hole, which best fit reaches last.
     #[track_caller]
     pub(super) fn release_idle(
-        &self,
+        &mut self,
         most: u64,
         deregister: bool,
         keep: impl Fn(u64) -> bool,
@@ -90,6 +102,7 @@ impl<B: Backend> Arena<B> {
             .map(|hole| pages.within(self.heap.range(hole)))
             .collect();
         let mut released = 0;
+        self.solid_bytes = 0;
         for hole in holes.into_iter().rev() {
             if released == most {
                 break;
@@ -117,7 +130,7 @@ impl<B: Backend> Arena<B> {
 
     /// Releases idle pages and their registrations, down to `floor_bytes`.
     #[track_caller]
-    pub fn trim(&self, floor_bytes: u64) -> Result<()> {
+    pub fn trim(&mut self, floor_bytes: u64) -> Result<()> {
         self.release_idle(self.pages_above(floor_bytes), true, |_| false)
             .map(drop)
     }
@@ -142,6 +155,9 @@ impl<B: Backend> Arena<B> {
             result = result.and_then(|()| self.adopt_plan(config));
         }
         self.steps.begin_next();
+        if self.steps.follows_plan() {
+            self.free_recent();
+        }
         result
     }
 
@@ -150,7 +166,8 @@ impl<B: Backend> Arena<B> {
     fn adopt_plan(&mut self, config: &Config) -> Result<()> {
         // Pages that streams are still on could not be exchanged for the plan's.
         self.settle(config.wait == Wait::BeforeGrowing)?;
-        let Some(pages) = self.home.backing.pages().filter(|_| !self.is_busy()) else {
+        let home = Arc::clone(&self.home);
+        let Some(pages) = home.backing.pages().filter(|_| !self.is_busy()) else {
             return Ok(());
         };
         let Some(planned) = self.steps.make_plan(&self.heap, pages.page_bytes()) else {
@@ -167,6 +184,7 @@ impl<B: Backend> Arena<B> {
             // If memory is short, the request that needs the pages deals with that.
             pages.map(run.clone())?;
         }
+        self.solid_bytes = pages.solid_bytes();
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 mod growth;
 mod pages;
+mod recent;
 mod remap;
 mod streams;
 
@@ -9,6 +10,7 @@ use std::sync::Arc;
 
 pub(super) use growth::Effort;
 pub(super) use pages::Pages;
+use recent::Recent;
 use remap::Remapping;
 use streams::Tenant;
 
@@ -16,9 +18,9 @@ use super::heap::{Heap, IDLE, Pending, Pool, Spot};
 use super::lease::{Home, Shared, Slot};
 use super::plan::Steps;
 use super::{Config, Learning, Stats};
+use crate::Backend;
 use crate::backend::Ptr;
-use crate::memory::{Buffer, MemoryError, Stream};
-use crate::{Backend, Host};
+use crate::memory::{Grant, MemoryError, Stream};
 
 /// What a request comes to.
 pub(super) struct Want<'a, B: Backend> {
@@ -37,6 +39,10 @@ pub(super) struct Arena<B: Backend> {
     tenants: Vec<Option<Tenant<B>>>,
     /// Dropped blocks that several streams have work on. They stay allocated until one is left.
     contested: Vec<Slot<B>>,
+    /// Only an arena that grows by pages has any: in a fixed one, offsets should be predictable.
+    recent: Option<Recent<B>>,
+    /// Everything below this offset has memory.
+    solid_bytes: u64,
     steps: Steps,
     remapping: Remapping,
     /// The highest end of any block since this was last reset.
@@ -45,14 +51,16 @@ pub(super) struct Arena<B: Backend> {
 
 impl<B: Backend> Arena<B> {
     pub fn new(home: Home<B>, config: &Config) -> Self {
-        let span = home.backing.span();
+        let (span, paged) = (home.backing.span(), home.backing.pages().is_some());
         Self {
             base: span.ptr,
             heap: Heap::new(span.len),
             spare: Vec::new(),
             tenants: Vec::new(),
             contested: Vec::new(),
-            steps: Steps::new(config.learning == Learning::Plan && home.backing.pages().is_some()),
+            recent: paged.then(Recent::new),
+            solid_bytes: if paged { 0 } else { u64::MAX },
+            steps: Steps::new(config.learning == Learning::Plan && paged),
             remapping: Remapping::default(),
             reach: 0,
             home: Arc::new(home),
@@ -62,13 +70,32 @@ impl<B: Backend> Arena<B> {
     /// Serves a request from memory that is ready, without a driver call.
     #[inline(always)]
     #[track_caller]
-    pub fn alloc(&mut self, shared: &Shared<B>, want: &Want<'_, B>) -> Option<Buffer<B>> {
+    pub fn alloc(&mut self, shared: &Shared<B>, want: &Want<'_, B>) -> Option<Grant<B>> {
+        if !self.steps.follows_plan()
+            && let Some(recent) = &mut self.recent
+            && let Some(mut slot) =
+                recent.take(want.size, |slot| slot.uses().are_only_on(want.stream))
+        {
+            let (node, span) = (
+                slot.lease().key,
+                Ptr {
+                    address: slot.span().address(),
+                    ..self.base
+                }
+                .span(want.len),
+            );
+            let after = slot.uses().pop();
+            return Some(slot.grant(
+                shared,
+                span,
+                node,
+                self.steps.note_alloc(node, want.size),
+                after,
+            ));
+        }
         let spot = self.find(want.size, self.pool_of(want.stream))?;
-        let backed = self
-            .home
-            .backing
-            .pages()
-            .is_none_or(|pages| pages.back(spot.offset, want.size));
+        let backed = spot.offset + want.size <= self.solid_bytes
+            || self.home.backing.pages()?.back(spot.offset, want.size);
         if backed {
             Some(self.hand_out(shared, spot, want))
         } else {
@@ -88,21 +115,23 @@ impl<B: Backend> Arena<B> {
 
     #[inline(always)]
     #[track_caller]
-    fn hand_out(&mut self, shared: &Shared<B>, spot: Spot, want: &Want<'_, B>) -> Buffer<B> {
+    fn hand_out(&mut self, shared: &Shared<B>, spot: Spot, want: &Want<'_, B>) -> Grant<B> {
         let (node, pending) = self.heap.take(spot, want.size);
         let serial = self.steps.note_alloc(node, want.size);
         self.reach = self.reach.max(spot.offset + want.size);
         let slot = self.spare.pop().unwrap_or_else(|| Slot::new(&self.home));
-        let mut buffer = slot.into_buffer(
+        let after = if pending.pool == IDLE {
+            None
+        } else {
+            self.fence_of(pending)
+        };
+        slot.grant(
             shared,
             self.base.offset(spot.offset).span(want.len),
             node,
             serial,
-        );
-        if pending.pool != IDLE {
-            self.inherit(buffer.uses_mut(), pending);
-        }
-        buffer
+            after,
+        )
     }
 
     /// Serves a request at the lowest free offset from `from` on, and says which that is.
@@ -112,7 +141,7 @@ impl<B: Backend> Arena<B> {
         shared: &Shared<B>,
         want: &Want<'_, B>,
         from: u64,
-    ) -> Result<Option<(u64, Buffer<B>)>, MemoryError> {
+    ) -> Result<Option<(u64, Grant<B>)>, MemoryError> {
         let mut spot = self
             .heap
             .next_fit(from, want.size, self.pool_of(want.stream));
@@ -134,14 +163,39 @@ impl<B: Backend> Arena<B> {
     /// Takes back a block that it [owns](Self::owns).
     #[inline(always)]
     #[track_caller]
-    pub fn free(&mut self, shared: &Shared<B>, mut slot: Slot<B>) {
+    pub fn free(&mut self, shared: &Shared<B>, mut slot: Slot<B>, size: u64) {
         self.steps.note_free(slot.lease().serial);
-        if !slot.uses().is_empty() {
-            return self.free_used(slot);
+        if slot.uses().is_empty() {
+            shared.end_block(slot.span());
+        } else if !slot.end_in_stream_order() {
+            return self.contested.push(slot);
         }
-        shared.backend.host().end_block(slot.span());
-        self.heap.free(slot.lease().key, Pending::default());
+        let slot = match &mut self.recent {
+            Some(recent) if size <= recent::MOST_BYTES && !self.steps.follows_plan() => {
+                recent.keep(size, slot)
+            }
+            _ => Some(slot),
+        };
+        if let Some(slot) = slot {
+            self.give_to_heap(slot);
+        }
+    }
+
+    /// Frees a block that has ended, and that at most one stream has work on.
+    #[inline(always)]
+    fn give_to_heap(&mut self, mut slot: Slot<B>) {
+        let pending = slot
+            .uses()
+            .pop()
+            .map_or(Pending::default(), |fence| self.pending_until(fence));
+        self.heap.free(slot.lease().key, pending);
         self.spare.push(slot);
+    }
+
+    fn free_recent(&mut self) {
+        while let Some(slot) = self.recent.as_mut().and_then(Recent::take_any) {
+            self.give_to_heap(slot);
+        }
     }
 
     /// The bytes that have memory.
@@ -165,7 +219,7 @@ impl<B: Backend> Arena<B> {
     }
 
     pub fn largest_free(&self) -> u64 {
-        let holes = self.heap.all_holes().map(|hole| self.heap.range(hole));
+        let holes = self.heap.all_holes(1).map(|hole| self.heap.range(hole));
         let backed = |hole: std::ops::Range<u64>| match self.home.backing.pages() {
             Some(pages) => pages.longest_backed(hole),
             None => hole.end - hole.start,
@@ -182,6 +236,7 @@ impl<B: Backend> Arena<B> {
 /// The memory goes once the last block is dropped and the streams are done.
 impl<B: Backend> Drop for Arena<B> {
     fn drop(&mut self) {
+        self.free_recent();
         self.spare.clear();
         self.contested.drain(..).for_each(Slot::retire);
         if Arc::strong_count(&self.home) > 1 {

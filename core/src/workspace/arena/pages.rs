@@ -138,12 +138,27 @@ impl<B: Backend> Pages<B> {
         gaps << (63 - last % 64) == 0
     }
 
+    /// The offset of the first page without memory.
+    pub fn solid_bytes(&self) -> u64 {
+        let mut ones = self
+            .mapped
+            .iter()
+            .map(|word| u64::from(word.load(Ordering::Acquire).trailing_ones()))
+            .zip(0..);
+        ones.find(|&(ones, _)| ones < 64)
+            .map_or(0, |(ones, word)| (64 * word + ones) << self.shift)
+    }
+
     fn is_mapped(&self, page: u64) -> bool {
         self.back(page << self.shift, 1)
     }
 
+    pub fn present(&self, pages: Range<u64>) -> u64 {
+        self.table.lock().physical.range(pages).count() as u64
+    }
+
     pub fn missing(&self, pages: Range<u64>) -> u64 {
-        pages.filter(|&page| !self.is_mapped(page)).count() as u64
+        pages.end - pages.start - self.present(pages)
     }
 
     /// The longest run of the bytes that has memory.

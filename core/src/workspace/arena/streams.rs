@@ -6,10 +6,9 @@
 use std::sync::Arc;
 
 use super::Arena;
-use crate::memory::{Intent, MemoryError, Stream, Timeline, Uses};
+use crate::Backend;
+use crate::memory::{Fence, Intent, MemoryError, Stream, Timeline, Uses};
 use crate::workspace::heap::{IDLE, Pending, Pool};
-use crate::workspace::lease::Slot;
-use crate::{Backend, Gpu, Host};
 
 /// The stream of one pool.
 pub(super) struct Tenant<B: Backend> {
@@ -68,43 +67,28 @@ impl<B: Backend> Arena<B> {
             .expect("a pool with holes has a stream")
     }
 
-    /// Makes the CPU, NICs and other streams wait for the work on a block's last life.
-    pub(super) fn inherit(&mut self, uses: &mut Uses<B>, pending: Pending) {
-        let timeline = &self.tenant(pending.pool).timeline;
-        if !timeline.has_passed(pending.ticket) {
-            uses.add(timeline, pending.ticket, Intent::Write);
-        }
+    /// The work on a hole, for the CPU, NICs and other streams to wait for.
+    #[inline(never)]
+    pub(super) fn fence_of(&mut self, pending: Pending) -> Option<Fence<B>> {
+        let (timeline, ticket) = (&self.tenant(pending.pool).timeline, pending.ticket);
+        (!timeline.has_passed(ticket)).then(|| Fence {
+            timeline: Arc::clone(timeline),
+            ticket,
+        })
     }
 
-    /// Frees a block that streams have used.
+    /// How the heap is told of work on a block.
     #[inline(never)]
-    #[track_caller]
-    pub(super) fn free_used(&mut self, mut slot: Slot<B>) {
-        slot.uses().prune();
-        if slot.uses().before(Intent::Write).nth(1).is_some() {
-            return self.contested.push(slot);
+    pub(super) fn pending_until(&mut self, fence: Fence<B>) -> Pending {
+        let pool = self
+            .find_pool(&fence.timeline)
+            .unwrap_or_else(|| self.add_pool(&fence.timeline));
+        let tenant = self.tenant(pool);
+        tenant.last = tenant.last.max(fence.ticket);
+        Pending {
+            pool,
+            ticket: fence.ticket,
         }
-        let (backend, span) = (&self.home.shared.backend, slot.span());
-        let pending = match slot.uses().pop() {
-            None => {
-                backend.host().end_block(span);
-                Pending::default()
-            }
-            Some(fence) => {
-                backend.gpu().end_block(fence.timeline.raw(), span);
-                let pool = self
-                    .find_pool(&fence.timeline)
-                    .unwrap_or_else(|| self.add_pool(&fence.timeline));
-                let tenant = self.tenant(pool);
-                tenant.last = tenant.last.max(fence.ticket);
-                Pending {
-                    pool,
-                    ticket: fence.ticket,
-                }
-            }
-        };
-        self.heap.free(slot.lease().key, pending);
-        self.spare.push(slot);
     }
 
     /// Whether any free memory is waiting for a stream.
@@ -115,6 +99,7 @@ impl<B: Backend> Arena<B> {
     /// Makes the memory that streams are done with free for all. With `wait`, that is all of it.
     #[track_caller]
     pub fn settle(&mut self, wait: bool) -> Result<(), MemoryError> {
+        self.free_recent();
         self.settle_contested(wait)?;
         self.settle_pools(wait)
     }
@@ -126,7 +111,11 @@ impl<B: Backend> Arena<B> {
             for (timeline, ticket) in slot.uses().before(Intent::Write) {
                 result = result.and_then(|()| advance(timeline, ticket, wait).map(drop));
             }
-            self.free_used(slot);
+            if slot.end_in_stream_order() {
+                self.give_to_heap(slot);
+            } else {
+                self.contested.push(slot);
+            }
         }
         result
     }

@@ -6,13 +6,14 @@ use super::{NONE, NodeId};
 const STEP_BITS: u32 = 6;
 /// Sizes stay below this.
 pub(crate) const MAX_BYTES: u64 = 1 << 48;
-const WORDS: usize = (MAX_BYTES.ilog2() - STEP_BITS + 2) as usize;
+/// More than are needed, so that an index is kept in bounds by a mask.
+const WORDS: usize = 64;
 const CLASSES: usize = WORDS << STEP_BITS;
 
-#[inline]
-pub(super) fn class_of(size: u64) -> usize {
+#[inline(always)]
+pub(crate) const fn class_of(size: u64) -> usize {
     let shift = (size | 1 << STEP_BITS).ilog2() - STEP_BITS;
-    ((u64::from(shift) << STEP_BITS) + (size >> shift)) as usize
+    (((shift as u64) << STEP_BITS) + (size >> shift)) as usize % CLASSES
 }
 
 /// The first hole of each class, under two levels of bits that say which classes have one.
@@ -31,18 +32,18 @@ impl Bins {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.summary == 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn head(&self, class: usize) -> NodeId {
         self.heads[class]
     }
 
     /// Makes `node` the first of its class, and returns the one that was.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, class: usize, node: NodeId) -> NodeId {
         let next = std::mem::replace(&mut self.heads[class], node);
         self.words[class / 64] |= 1 << (class % 64);
@@ -51,8 +52,9 @@ impl Bins {
     }
 
     /// Replaces the first hole of a class with the one after it.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self, class: usize, next: NodeId) {
+        let class = class % CLASSES;
         self.heads[class] = next;
         let word = &mut self.words[class / 64];
         *word &= !(u64::from(next == NONE) << (class % 64));
@@ -60,7 +62,7 @@ impl Bins {
     }
 
     /// The next class above `class` that has a hole.
-    #[inline]
+    #[inline(always)]
     pub fn above(&self, class: usize) -> Option<usize> {
         let (word, bit) = (class / 64, class % 64);
         let near = self.words[word] & (!1 << bit);

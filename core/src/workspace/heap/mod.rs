@@ -12,8 +12,8 @@ mod tests;
 
 use std::ops::Range;
 
-pub(super) use bins::MAX_BYTES;
-use bins::{Bins, class_of};
+use bins::Bins;
+pub(super) use bins::{MAX_BYTES, class_of};
 
 /// A block or a hole. A block keeps its id until it is freed.
 pub(super) type NodeId = u32;
@@ -60,19 +60,19 @@ struct Node {
 }
 
 impl Node {
-    #[inline]
+    #[inline(always)]
     fn end(&self) -> u64 {
         self.offset + self.size
     }
 
     /// Whether it is a hole that the stream of `pool` may take.
-    #[inline]
+    #[inline(always)]
     fn serves(&self, pool: Pool) -> bool {
         self.pool == IDLE || self.pool == pool
     }
 
     /// Whether it is a hole that may merge with one of `pool`.
-    #[inline]
+    #[inline(always)]
     fn joins(&self, pool: Pool) -> bool {
         self.pool != USED && (pool == IDLE || self.serves(pool))
     }
@@ -82,6 +82,8 @@ pub(super) struct Heap {
     nodes: Vec<Node>,
     spare: NodeId,
     pools: Vec<Bins>,
+    /// The latest hole, which is in no class yet: the next operation is likely to change it again.
+    loose: NodeId,
     /// No stream touches the tail from this offset on.
     tail_idle_from: u64,
     /// A node near the last [`next_fit`](Self::next_fit), and always in the list.
@@ -104,19 +106,24 @@ impl Heap {
             nodes: vec![head, tail],
             spare: NONE,
             pools: vec![Bins::new()],
+            loose: NONE,
             tail_idle_from: 0,
             rover: NONE,
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn node(&self, id: NodeId) -> &Node {
-        &self.nodes[id as usize]
+        debug_assert!((id as usize) < self.nodes.len());
+        // SAFETY: only this heap makes its ids, callers pass it no others, and `nodes` never shrinks.
+        unsafe { self.nodes.get_unchecked(id as usize) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn node_mut(&mut self, id: NodeId) -> &mut Node {
-        &mut self.nodes[id as usize]
+        debug_assert!((id as usize) < self.nodes.len());
+        // SAFETY: as in `node`.
+        unsafe { self.nodes.get_unchecked_mut(id as usize) }
     }
 
     pub fn add_pool(&mut self) -> Pool {
@@ -130,7 +137,10 @@ impl Heap {
 
     /// Whether any hole belongs to `pool`.
     pub fn has_holes(&self, pool: Pool) -> bool {
-        !self.pools[usize::from(pool)].is_empty() || self.node(TAIL).pool == pool
+        !self.pools[usize::from(pool)].is_empty()
+            || [TAIL, self.loose]
+                .map(|hole| self.node(hole).pool)
+                .contains(&pool)
     }
 
     pub fn capacity(&self) -> u64 {
@@ -142,11 +152,18 @@ impl Heap {
     }
 
     /// A hole that fits `size` bytes closely, for the stream of `pool`.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, size: u64, pool: Pool) -> Option<Spot> {
         let mut hole = self.find_in(pool, size);
         if hole == NONE && pool != IDLE {
             hole = self.find_in(IDLE, size);
+        }
+        let loose = self.node(self.loose);
+        if loose.size >= size
+            && loose.serves(pool)
+            && (hole == NONE || loose.size <= self.node(hole).size)
+        {
+            hole = self.loose;
         }
         if hole == NONE {
             let tail = self.node(TAIL);
@@ -161,7 +178,7 @@ impl Heap {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn find_in(&self, pool: Pool, size: u64) -> NodeId {
         let bins = &self.pools[usize::from(pool)];
         if bins.is_empty() {
@@ -201,7 +218,7 @@ impl Heap {
 
     /// The place of `size` bytes at exactly `offset`, if it is free. The search goes upwards from
     /// `start`, which may be any id: a wrong one can only make it fail.
-    #[inline]
+    #[inline(always)]
     pub fn find_at(&self, start: NodeId, offset: u64, size: u64, pool: Pool) -> Option<Spot> {
         let mut hole = start;
         let mut node = self
@@ -236,7 +253,7 @@ impl Heap {
     }
 
     /// Makes a block of `size` bytes at a spot that has just been found for them.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, spot: Spot, size: u64) -> (NodeId, Pending) {
         let Spot { hole, offset } = spot;
         let Node {
@@ -265,7 +282,7 @@ impl Heap {
     }
 
     /// Frees a block, and merges it with the holes beside it.
-    #[inline]
+    #[inline(always)]
     pub fn free(&mut self, id: NodeId, pending: Pending) {
         let Pending {
             mut pool,
@@ -336,7 +353,7 @@ impl Heap {
         }
     }
 
-    /// The holes of one pool that have at least `least` bytes, by rising class, and then the tail.
+    /// The holes of one pool that have at least `least` bytes, roughly by rising size.
     pub fn holes(&self, pool: Pool, least: u64) -> impl Iterator<Item = NodeId> + '_ {
         let bins = &self.pools[usize::from(pool)];
         let classes = std::iter::successors(Some(class_of(least)), |&class| bins.above(class));
@@ -344,16 +361,18 @@ impl Heap {
             std::iter::successors(Some(bins.head(class)), |&hole| Some(self.node(hole).next))
                 .take_while(|&hole| hole != NONE)
         };
-        let tail = (self.node(TAIL).pool == pool).then_some(TAIL);
+        let others = [self.loose, TAIL]
+            .into_iter()
+            .filter(move |&hole| self.node(hole).pool == pool);
         classes
             .flat_map(of_class)
-            .chain(tail)
+            .chain(others)
             .filter(move |&hole| self.node(hole).size >= least)
     }
 
-    /// Every hole of every pool.
-    pub fn all_holes(&self) -> impl Iterator<Item = NodeId> + '_ {
-        (0..self.pools.len()).flat_map(|pool| self.holes(pool as Pool, 1))
+    /// The same for every pool.
+    pub fn all_holes(&self, least: u64) -> impl Iterator<Item = NodeId> + '_ {
+        (0..self.pools.len()).flat_map(move |pool| self.holes(pool as Pool, least))
     }
 
     /// The blocks, from the highest down.
@@ -364,7 +383,7 @@ impl Heap {
     }
 
     /// Cuts the first `size` bytes off an unbinned hole, as another.
-    #[inline]
+    #[inline(always)]
     fn split(&mut self, hole: NodeId, size: u64) -> NodeId {
         if self.spare == NONE {
             self.add_spare();
@@ -393,15 +412,19 @@ impl Heap {
         self.nodes.push(Node::default());
     }
 
-    #[inline]
+    #[inline(always)]
     fn discard(&mut self, id: NodeId) {
         let next = std::mem::replace(&mut self.spare, id);
         let node = self.node_mut(id);
         (node.pool, node.next) = (SPARE, next);
     }
 
-    #[inline]
+    #[inline(always)]
     fn bin(&mut self, hole: NodeId) {
+        let hole = std::mem::replace(&mut self.loose, hole);
+        if hole == NONE {
+            return;
+        }
         let (class, pool) = (class_of(self.node(hole).size), self.node(hole).pool);
         let next = self.pools[usize::from(pool)].push(class, hole);
         let node = self.node_mut(hole);
@@ -409,8 +432,12 @@ impl Heap {
         self.node_mut(next).previous = hole;
     }
 
-    #[inline]
+    #[inline(always)]
     fn unbin(&mut self, hole: NodeId) {
+        if hole == self.loose {
+            self.loose = NONE;
+            return;
+        }
         let Node {
             previous,
             next,

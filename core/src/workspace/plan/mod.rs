@@ -23,6 +23,8 @@ const NEXT_STEP: u32 = 1 << 31;
 const NOT_FREED: u32 = u32::MAX;
 /// Each plan makes the next wait this many times longer, so planning cannot come to dominate.
 const BACK_OFF: u64 = 4;
+/// A plan that fails this often in a row is given up.
+const MOST_FAILURES: u32 = 3;
 
 #[derive(Clone, Copy, Debug)]
 struct Life {
@@ -50,6 +52,8 @@ pub(super) struct Steps {
     repeats_needed: u64,
     plan: Plan,
     following: bool,
+    /// How many steps in a row have started on the plan and left it.
+    failures: u32,
     planned_count: u64,
 }
 
@@ -64,6 +68,7 @@ impl Steps {
             repeats_needed: 1,
             plan: Plan::default(),
             following: false,
+            failures: 0,
             planned_count: 0,
         }
     }
@@ -138,6 +143,9 @@ impl Steps {
         }
         let planned = self.following && self.current.len() == self.plan.hints.len();
         self.planned_count += u64::from(planned);
+        if planned {
+            self.failures = 0;
+        }
         let repeated = !planned
             && self.current.len() == self.previous.len()
             && self.current.len() < self.limit
@@ -155,7 +163,7 @@ impl Steps {
         self.repeats = 0;
         self.repeats_needed = self.repeats_needed.saturating_mul(BACK_OFF);
         let (plan, pages) = Plan::new(&self.current, &self.previous, heap, page_bytes)?;
-        self.plan = plan;
+        (self.plan, self.failures) = (plan, 0);
         Some(pages)
     }
 
@@ -164,7 +172,9 @@ impl Steps {
             return;
         }
         // `neighbour` relies on the last step being as long as the plan.
-        self.following = self.current.len() == self.plan.hints.len();
+        self.following =
+            self.current.len() == self.plan.hints.len() && self.failures < MOST_FAILURES;
+        self.failures += u32::from(self.following);
         self.first_serial = self.first_serial.wrapping_add(self.current.len() as u32);
         std::mem::swap(&mut self.current, &mut self.previous);
         self.current.clear();

@@ -171,7 +171,11 @@ impl Problem {
 
     /// Puts each block of the order at the lowest offset that is free throughout its life.
     fn search(&self, strategy: &Strategy, mut placed: Vec<Placed>) -> Vec<Option<u64>> {
-        let above_gaps = self.fixed.last().map_or(0, |bytes| bytes.end);
+        let above_gaps = placed
+            .iter()
+            .map(|other| other.bytes.end)
+            .max()
+            .unwrap_or(0);
         let mut offsets = vec![None; self.items.len()];
         for &index in &strategy.order {
             let Item { size, times } = self.items[index].clone();
