@@ -61,4 +61,8 @@ pub struct AllocatorPeer {
     pub peak_reserved_bytes: Option<u64>,
     /// The same, in the second half of the trace's steps.
     pub steady_reserved_bytes: Option<u64>,
+    /// The time of a pair in the first pass.
+    pub first_pass_ns_per_pair: Option<f64>,
+    /// The most bytes taken from the device at once in any pass.
+    pub warm_peak_reserved_bytes: Option<u64>,
 }

@@ -91,6 +91,8 @@ pub fn allocator(allocator: &Allocator) -> Grid {
         ns_per_pair: Some(allocator.ns_per_pair),
         peak_reserved_bytes: Some(allocator.peak_reserved_bytes),
         steady_reserved_bytes: Some(allocator.steady_reserved_bytes),
+        first_pass_ns_per_pair: allocator.first_pass_ns_per_pair,
+        warm_peak_reserved_bytes: allocator.warm_peak_reserved_bytes,
     }];
     all.extend(allocator.peers.iter().cloned());
     let live = allocator.peak_live_bytes;
@@ -99,6 +101,9 @@ pub fn allocator(allocator: &Allocator) -> Grid {
         .text("allocator", |peer| Some(peer.name.clone()))
         .number("alloc + free\n(ns, real CPU)", |peer| {
             peer.ns_per_pair.map(figure)
+        })
+        .number("first pass\n(ns)", |peer| {
+            peer.first_pass_ns_per_pair.map(figure)
         })
         .number("peak\nlive", |_| Some(size::format(live)))
         .number("peak\nreserved", |peer| {
@@ -109,6 +114,9 @@ pub fn allocator(allocator: &Allocator) -> Grid {
             peer.steady_reserved_bytes.map(size::format)
         })
         .number("over\nlive", |peer| over_live(peer.steady_reserved_bytes?))
+        .number("warm peak\nover live", |peer| {
+            over_live(peer.warm_peak_reserved_bytes?)
+        })
         .build()
 }
 

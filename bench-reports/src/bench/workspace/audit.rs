@@ -72,7 +72,7 @@ pub(super) fn audit<B: Backend>(
                 stream,
                 bytes,
             } => {
-                let buffer = super::alloc(&scope, &streams[usize::from(stream)], bytes)?;
+                let buffer = super::alloc(&scope, streams[usize::from(stream)].as_ref(), bytes)?;
                 let span = buffer.span();
                 ensure!(
                     span.address().is_multiple_of(alignment),

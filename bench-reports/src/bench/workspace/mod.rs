@@ -48,16 +48,25 @@ pub(super) fn run<B: Backend>(cx: &mut Context<'_, B>) -> Result<()> {
 }
 
 fn measure<B: Backend>(cx: &Context<'_, B>, trace: &Trace) -> Result<Allocator> {
-    let fresh = || Workspace::new(&cx.backend, Config::on(cx.memory()));
+    let fresh = |announce_blocks| {
+        Workspace::new(
+            &cx.backend,
+            Config {
+                announce_blocks,
+                ..Config::on(cx.memory())
+            },
+        )
+    };
     let streams: Vec<Option<Stream<B>>> = match cx.memory() {
         MemoryKind::Gpu(gpu) => (0..trace.streams)
             .map(|_| Stream::new(&cx.backend, gpu).map(Some))
             .collect::<Result<_, _>>()?,
         _ => vec![None; trace.streams],
     };
-    let figures = audit::audit(&fresh()?, &streams, trace)?;
+    let figures = audit::audit(&fresh(true)?, &streams, trace)?;
 
-    let workspace = fresh()?;
+    // The simulator's checker is no part of the allocator's time.
+    let workspace = fresh(false)?;
     let scope = workspace.enter();
     let mut replay = Replay {
         workspace: &scope,
@@ -67,15 +76,15 @@ fn measure<B: Backend>(cx: &Context<'_, B>, trace: &Trace) -> Result<Allocator> 
     };
     let passes = (WARM_ALLOCATIONS / trace.allocations()).clamp(LEAST_PASSES, MOST_PASSES);
     let passes = cx.options.iterations.map_or(passes, |count| count as usize);
-    let first_pass = replay.pass(Workspace::free)?;
+    let first_pass = replay.pass::<false>()?;
     for _ in 0..cx.options.warmup.unwrap_or(0) {
-        replay.pass(Workspace::free)?;
+        replay.pass::<false>()?;
     }
     let mut samples_ns = (0..passes)
-        .map(|_| replay.pass(Workspace::free))
+        .map(|_| replay.pass::<false>())
         .collect::<Result<Vec<f64>, _>>()?;
     let dropping = (0..passes.div_ceil(4))
-        .map(|_| replay.pass(|_, buffer| drop(buffer)))
+        .map(|_| replay.pass::<true>())
         .collect::<Result<Vec<f64>, _>>()?;
     let best = |times: &[f64]| times.iter().copied().fold(f64::INFINITY, f64::min);
     Ok(Allocator {
@@ -92,7 +101,7 @@ fn measure<B: Backend>(cx: &Context<'_, B>, trace: &Trace) -> Result<Allocator> 
 #[inline(always)]
 fn alloc<B: Backend>(
     workspace: &Workspace<B>,
-    stream: &Option<Stream<B>>,
+    stream: Option<&Stream<B>>,
     bytes: u64,
 ) -> Result<Buffer<B>, WorkspaceError> {
     match stream {
@@ -112,8 +121,9 @@ struct Replay<'a, B: Backend> {
 impl<B: Backend> Replay<'_, B> {
     /// One pass, and its real time for each allocation and free, in nanoseconds.
     #[inline(never)]
-    fn pass(&mut self, free: impl Fn(&Workspace<B>, Buffer<B>)) -> Result<f64, WorkspaceError> {
-        let (workspace, start) = (self.workspace, Instant::now());
+    fn pass<const DROP: bool>(&mut self) -> Result<f64, WorkspaceError> {
+        let (workspace, streams, slots) = (self.workspace, self.streams, &mut self.slots[..]);
+        let start = Instant::now();
         for &event in &self.trace.events {
             match event {
                 Event::Alloc {
@@ -121,19 +131,31 @@ impl<B: Backend> Replay<'_, B> {
                     stream,
                     bytes,
                 } => {
-                    self.slots[slot as usize] =
-                        Some(alloc(workspace, &self.streams[usize::from(stream)], bytes)?);
+                    // The slot is empty. Not dropping its old value lets the buffer be built in place.
+                    let (slot, stream) = (
+                        &mut slots[slot as usize],
+                        streams[usize::from(stream)].as_ref(),
+                    );
+                    std::mem::forget(slot.replace(alloc(workspace, stream, bytes)?));
                 }
                 Event::Free { slot } => {
-                    if let Some(buffer) = self.slots[slot as usize].take() {
-                        free(workspace, buffer);
+                    if let Some(buffer) = slots[slot as usize].take() {
+                        if DROP {
+                            drop(buffer)
+                        } else {
+                            workspace.free(buffer)
+                        }
                     }
                 }
                 Event::Step => workspace.end_step()?,
             }
         }
-        for buffer in self.slots.iter_mut().filter_map(Option::take) {
-            free(workspace, buffer);
+        for buffer in slots.iter_mut().filter_map(Option::take) {
+            if DROP {
+                drop(buffer)
+            } else {
+                workspace.free(buffer)
+            }
         }
         workspace.end_step()?;
         Ok(start.elapsed().as_nanos() as f64 / self.trace.allocations() as f64)

@@ -1,0 +1,144 @@
+//! The workspace's interfaces, its time as live blocks grow, and its planner.
+//!
+//! It uses the first GPU if there is one, and otherwise host memory, which it never touches. Only
+//! GPU memory is planned, so that runs on the simulator; its time is real CPU time too.
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use criterion::{BenchmarkId, Criterion, SamplingMode, criterion_group, criterion_main};
+use gdrkit::memory::{MemoryKind, Stream};
+use gdrkit::prelude::*;
+use gdrkit::workspace::{AddressAllocator, Allocation, Config, Manager, Reset, Workspace};
+use gdrkit_hw::Hardware;
+use gdrkit_sim::{Cluster, Sim};
+
+fn memory(backend: &Hardware) -> MemoryKind {
+    backend
+        .gpu()
+        .devices()
+        .map_or(MemoryKind::Host, |_| MemoryKind::Gpu(0))
+}
+
+fn interfaces(criterion: &mut Criterion) {
+    let backend = Hardware::new();
+    let config = Config::on(memory(&backend));
+    let workspace = Workspace::new(&backend, config.clone()).unwrap();
+    let mut group = criterion.benchmark_group("workspace pair");
+    group.bench_function("in a scope of its own", |b| {
+        b.iter(|| drop(workspace.enter().alloc(black_box(4096))))
+    });
+    let scope = workspace.enter();
+    for len in [4096, 64 << 20] {
+        let id = |name| BenchmarkId::new(name, len);
+        group.bench_function(id("free"), |b| {
+            b.iter(|| scope.free(scope.alloc(black_box(len)).unwrap()))
+        });
+        group.bench_function(id("drop"), |b| b.iter(|| drop(scope.alloc(black_box(len)))));
+    }
+    let manager = Manager::new(&backend, config.clone());
+    let _current = manager.enter("current").unwrap();
+    group.bench_function("manager", |b| {
+        b.iter(|| drop(manager.alloc(black_box(4096))))
+    });
+    let ring = Config {
+        reset: Reset::Ring,
+        allocation: Allocation::Strict,
+        initial_bytes: 1 << 20,
+        ..Config::nd4j(config.memory)
+    };
+    let ring = Workspace::new(&backend, ring).unwrap();
+    group.bench_function("ring cycle", |b| {
+        b.iter(|| drop(ring.enter().alloc(black_box(4096))))
+    });
+    if let Ok(stream) = Stream::new(&backend, 0) {
+        let allocator = AddressAllocator::new(&backend, "addresses", config).unwrap();
+        let pair = || allocator.free(allocator.alloc(&stream, black_box(4096))?.address());
+        group.bench_function("by address, with stream work", |b| b.iter(pair));
+    }
+}
+
+/// Frees one of many live blocks and allocates another, of 256 to 2048 bytes.
+fn live_blocks(criterion: &mut Criterion) {
+    let backend = Hardware::new();
+    let mut group = criterion.benchmark_group("workspace live blocks");
+    for victim in ["recent", "oldest", "random"] {
+        for count in [1_000, 10_000, 100_000, 1_000_000] {
+            let config = Config {
+                initial_bytes: 1280 * count as u64,
+                ..Config::on(memory(&backend))
+            };
+            let (workspace, mut random) = (
+                Workspace::new(&backend, config).unwrap(),
+                fastrand::Rng::with_seed(1),
+            );
+            let scope = workspace.enter();
+            let mut live: Vec<_> = (0..count)
+                .map(|_| scope.alloc(256 * random.u64(1..=8)).ok())
+                .collect();
+            let mut oldest = (0..count).cycle();
+            group.bench_function(BenchmarkId::new(victim, count), |b| {
+                b.iter(|| {
+                    let index = match victim {
+                        "recent" => count - 1 - random.usize(..1000),
+                        "oldest" => oldest.next().unwrap(),
+                        _ => random.usize(..count),
+                    };
+                    scope.free(live[index].take().unwrap());
+                    live[index] = scope.alloc(256 * random.u64(1..=8)).ok();
+                });
+            });
+        }
+    }
+}
+
+/// The time of the `end_step` that plans `count` allocations, each of which lives for up to `life` more.
+fn time_to_plan(count: usize, life: usize) -> Duration {
+    let sim = Sim::new(Cluster::preset("h100-ndr").nodes(1).gpus_per_node(1)).check(false);
+    sim.run(|rank| {
+        let workspace = Workspace::gpu(rank.backend(), 0).unwrap();
+        let scope = workspace.enter();
+        let step = |_| {
+            let mut random = fastrand::Rng::with_seed(1);
+            let mut ending: Vec<Vec<_>> = (0..count).map(|_| Vec::new()).collect();
+            for now in 0..count {
+                let most = 1 << random.u32(9..=22);
+                ending[(now + random.usize(..life)).min(count - 1)]
+                    .push(scope.alloc(random.u64(1..most)).unwrap());
+                ending[now].clear();
+            }
+            let start = Instant::now();
+            scope.end_step().unwrap();
+            start.elapsed()
+        };
+        let times: Vec<Duration> = (0..3).map(step).collect();
+        assert_eq!(
+            scope.stats().planned_steps,
+            1,
+            "the second step's end makes the plan"
+        );
+        times[1]
+    })[0]
+}
+
+fn planning(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("workspace plan");
+    group.sample_size(10).sampling_mode(SamplingMode::Flat);
+    for (count, life) in [
+        (1_000, 1_000),
+        (10_000, 10_000),
+        (100_000, 100),
+        (100_000, 100_000),
+    ] {
+        group.bench_function(format!("{count} allocations, living up to {life}"), |b| {
+            b.iter_custom(|runs| (0..runs).map(|_| time_to_plan(count, life)).sum());
+        });
+    }
+}
+
+criterion_group! {
+    name = benches;
+    config = Criterion::default().sample_size(10).warm_up_time(Duration::from_millis(100)).measurement_time(Duration::from_millis(500));
+    targets = interfaces, live_blocks, planning
+}
+criterion_main!(benches);
