@@ -3,6 +3,7 @@
 mod async_engine;
 mod benchmarks;
 mod ipc;
+mod pipes;
 mod readme;
 
 #[test]

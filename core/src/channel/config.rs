@@ -39,6 +39,10 @@ pub struct Config {
     /// Whether GPU work that was enqueued before a receive finished, and waits for a flag, sees its
     /// bytes too (G10). That takes a flush on some GPUs. Work enqueued afterwards always sees them.
     pub flush_for_waiting_work: bool,
+    /// The further connections over which the TCP lane spreads transfers of 1 MiB or more. Each takes
+    /// a thread of the endpoint's, from the first such transfer on. The smaller number of the two
+    /// ends counts. It is 4 for a GPU, and 0 for host memory, whose machine may have no cores to spare.
+    pub tcp_connections: u8,
     /// How much foreign memory stays registered between transfers.
     pub cache_bytes: u64,
     /// How long a wait without a deadline lasts, and how long a channel may take to open.
@@ -63,6 +67,7 @@ impl Config {
             require_gdr: false,
             exact_registration: false,
             flush_for_waiting_work: false,
+            tcp_connections: 0,
             cache_bytes: 16 << 30,
             timeout: Duration::from_secs(60),
             peer_timeout: Duration::from_secs(30),
@@ -81,6 +86,7 @@ impl Config {
         let gpu = Some(gpu);
         Self {
             gpu,
+            tcp_connections: 4,
             ..Self::for_host()
         }
     }
@@ -124,6 +130,13 @@ impl Config {
     #[must_use]
     pub fn lane(mut self, lane: Lane) -> Self {
         self.lane = Some(lane);
+        self
+    }
+
+    /// Spreads the TCP lane's long transfers over this many further connections.
+    #[must_use]
+    pub fn tcp_connections(mut self, count: u8) -> Self {
+        self.tcp_connections = count;
         self
     }
 

@@ -96,6 +96,8 @@ pub struct Counters {
     pub bytes_received: u64,
     /// Bytes copied to or from staging memory.
     pub bytes_staged: u64,
+    /// Bytes sent over the [further TCP connections](super::Config::tcp_connections).
+    pub bytes_piped: u64,
     /// Bytes posted again after a rail failed.
     pub bytes_repeated: u64,
     /// Flushes that made received bytes visible to the GPU.

@@ -17,6 +17,8 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 #[strum(serialize_all = "kebab-case")]
 pub enum Setup {
     TcpHost,
+    /// With further connections for long transfers, as a GPU has.
+    WideTcpHost,
     SameProcessHost,
     RdmaHost,
     StagedHost,
@@ -33,7 +35,7 @@ impl Setup {
     fn lane_and_memory(self) -> (Lane, MemoryKind) {
         let (host, gpu) = (MemoryKind::Host, MemoryKind::Gpu(0));
         match self {
-            Self::TcpHost => (Lane::Tcp, host),
+            Self::TcpHost | Self::WideTcpHost => (Lane::Tcp, host),
             Self::SameProcessHost => (Lane::SameProcess, host),
             Self::RdmaHost => (Lane::Rdma, host),
             Self::StagedHost => (Lane::StagedRdma, host),
@@ -53,6 +55,7 @@ impl Setup {
         let (lane, memory) = self.lane_and_memory();
         let config = match memory {
             MemoryKind::Gpu(gpu) => Config::for_gpu(gpu),
+            _ if self == Self::WideTcpHost => Config::for_host().tcp_connections(3),
             _ => Config::for_host(),
         };
         Part {
@@ -64,9 +67,9 @@ impl Setup {
         }
     }
 
-    /// The two lanes that need no hardware are never left out.
+    /// The lanes that need no hardware are never left out.
     pub fn is_possible(self, hardware: &Hardware) -> bool {
-        matches!(self, Self::TcpHost | Self::SameProcessHost)
+        matches!(self, Self::TcpHost | Self::WideTcpHost | Self::SameProcessHost)
             || Endpoint::new(hardware, self.part(hardware, true).config).is_ok()
     }
 }

@@ -228,7 +228,10 @@ impl<B: Backend> Engine<B> {
         let door = self.door();
         let expected = door.proof(Prover::Listener, door.address.id, &dial.address, dial.nonce);
         match frame {
-            Frame::Welcome { proof, about } if proof == expected => self.open(index, &about),
+            Frame::Welcome { proof, about } if proof == expected => {
+                self.peers[index].pipes.door = Some(dial.address.socket);
+                self.open(index, &about);
+            }
             Frame::Welcome { .. } => self.refused(index, Refusal::Token),
             Frame::Refused(refusal) => self.refused(index, refusal),
             Frame::Crossed => self.dial_broke(index, None),
@@ -304,6 +307,13 @@ impl<B: Backend> Engine<B> {
         match greeting {
             Ok(None) => {}
             Ok(Some(Frame::Hello(hello))) if bytes.is_empty() => self.on_hello(index, &hello),
+            Ok(Some(Frame::Pipe { from, ticket, pipe })) if bytes.is_empty() => {
+                let Some(peer) = self.inviter(from, ticket, pipe) else {
+                    return self.turn_away(index, None);
+                };
+                let socket = self.take_stranger(index).socket;
+                self.accept_pipe(peer, pipe, socket);
+            }
             _ => self.turn_away(index, None),
         }
     }

@@ -130,6 +130,7 @@ impl<B: Backend> Engine<B> {
     fn start_draining(&mut self, peer: PeerIndex) {
         if self.closing(peer).phase == Phase::Flushing {
             self.closing(peer).phase = Phase::Draining;
+            self.peers[peer].pipes.stop();
             let id = self.peers[peer].status.peer;
             if self.by_id.get(&id) == Some(&peer) {
                 self.by_id.remove(&id);
@@ -228,7 +229,7 @@ impl<B: Backend> Engine<B> {
             peer.status.fail(Error::Closed);
             (peer.rails, peer.connection) = (Vec::new(), None);
         }
-        self.door = None;
+        (self.door, self.pumps) = (None, None);
         self.ports.clear();
         let mut in_use = self.marks.wait_for_copies();
         let staging = self.staging.dismantle();

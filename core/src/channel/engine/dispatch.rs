@@ -98,10 +98,16 @@ impl<B: Backend> Engine<B> {
             Frame::Released { region } => self.on_released(peer, region),
             Frame::Serve(service) => self.on_serve(peer, *service),
             Frame::Credit(cost) => self.peers[peer].message_room += i64::from(cost),
+            Frame::PipesWanted => self.want_pipes(peer),
+            Frame::PipesInvited { ticket, count } => self.on_invitation(peer, ticket, count),
+            Frame::PipeReady { pipe } => self.on_pipe_ready(peer, pipe),
+            Frame::Piped { pipe, landing, len } => self.on_piped(peer, pipe, landing, len),
 
-            Frame::Hello(_) | Frame::Welcome { .. } | Frame::Crossed | Frame::Refused(_) => {
-                self.accuse(peer, "a frame is out of place")
-            }
+            Frame::Pipe { .. }
+            | Frame::Hello(_)
+            | Frame::Welcome { .. }
+            | Frame::Crossed
+            | Frame::Refused(_) => self.accuse(peer, "a frame is out of place"),
         }
     }
 }

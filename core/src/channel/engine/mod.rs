@@ -109,6 +109,8 @@ pub(super) struct Engine<B: Backend> {
     staging: staging::Staging<B>,
     cache: keys::Cache<B>,
     sharing: lane::Sharing<B>,
+    /// `None` until a channel wants pipes.
+    pumps: Option<lane::Pumps<B::Host>>,
     regions: BTreeMap<u64, regions::Exposed<B>>,
     mailbox: messages::Mailbox,
     counters: Counters,
@@ -169,6 +171,7 @@ impl<B: Backend> Engine<B> {
             ops: op::Ops::default(),
             marks: marks::Marks::default(),
             sharing: lane::Sharing::default(),
+            pumps: None,
             regions: BTreeMap::new(),
             mailbox: messages::Mailbox::default(),
             counters: Counters::default(),
@@ -251,6 +254,7 @@ impl<B: Backend> Engine<B> {
         self.sockets_read = expecting || now >= self.sockets_due;
         if self.sockets_read {
             self.sockets_due = now + SOCKET_INTERVAL;
+            self.poll_pumps();
             self.poll_sockets();
             self.poll_async_events();
             if now >= self.sweep_due {

@@ -7,7 +7,7 @@ use slab::Slab;
 
 use super::bootstrap::Dial;
 use super::closing::Closing;
-use super::lane::{ASKED_FOR, Imports, Reason, Use};
+use super::lane::{ASKED_FOR, Imports, Pipes, Reason, Use};
 use super::matching::Matcher;
 use super::messages::MESSAGE_WINDOW;
 use super::one_sided::Leases;
@@ -196,6 +196,7 @@ pub(super) struct Peer<B: Backend> {
     /// Until the handshake is over.
     pub dial: Option<Box<Dial>>,
     pub connection: Option<Connection<B>>,
+    pub pipes: Pipes<B::Host>,
     pub ways: Ways,
     pub rails: Vec<Rail<B>>,
     /// When to give up, while no rail is up.
@@ -239,6 +240,7 @@ impl<B: Backend> Peer<B> {
             status,
             dial: None,
             connection: None,
+            pipes: Pipes::new(),
             ways: Ways::default(),
             rails: Vec::new(),
             rails_due: None,
@@ -276,12 +278,12 @@ impl<B: Backend> Peer<B> {
         self.closing.is_some()
     }
 
-    /// The length of the parts in which `len` bytes go, so that every rail gets its share.
+    /// The length of the parts in which `len` bytes go, so that every rail or pipe gets its share.
     #[inline]
     pub fn stripe_bytes(&self, len: u64, least: u64) -> u64 {
-        match self.rails.len() as u64 {
+        match (self.rails.len() + self.pipes.width(len)) as u64 {
             0 | 1 => self.ways.chunk_bytes,
-            rails => len.div_ceil(rails).max(least).min(self.ways.chunk_bytes),
+            ways => len.div_ceil(ways).max(least).min(self.ways.chunk_bytes),
         }
     }
 }
@@ -393,6 +395,7 @@ impl<B: Backend> Engine<B> {
         let now = self.backend.host().now();
         self.advance_dial(index, now);
         self.advance_rails(index, now);
+        self.check_pipes(index, now);
         let peer = &mut self.peers[index];
         let socket_user = peer.is_closing() || !peer.rails.iter().any(Rail::is_up);
         self.socket_users += usize::from(socket_user);

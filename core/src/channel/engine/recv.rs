@@ -191,15 +191,17 @@ impl<B: Backend> Engine<B> {
 
     /// The host memory for a landing's next bytes, or `None` if it has been granted no more.
     pub(super) fn room_at(&self, peer: PeerIndex, landing: u32, limit: u64) -> Option<Span> {
+        let claimed = self.peers[peer].pipes.claimed(landing);
         match *self.peers[peer].landings.get(landing as usize)? {
             Landing::Receive(id) => {
-                let op = &self.ops[id];
-                let granted = op.reach == Reach::Direct && op.moved < op.issued;
-                (granted && !op.on_gpu()).then(|| op.layout.run_at(op.moved, limit))
+                let (op, next) = (&self.ops[id], self.ops[id].moved + claimed);
+                let granted = op.reach == Reach::Direct && next < op.issued;
+                (granted && !op.on_gpu()).then(|| op.layout.run_at(next, limit))
             }
             Landing::Window(window) => {
                 let (span, _) = self.staging.memory(window.slot);
-                Some(span.slice(window.filled, limit.min(window.len - window.filled)))
+                let next = window.filled + claimed;
+                (next < window.len).then(|| span.slice(next, limit.min(window.len - next)))
             }
         }
     }
@@ -290,6 +292,14 @@ impl<B: Backend> Engine<B> {
         };
         if outcome == Outcome::Done && self.ops[id].len > 0 {
             return self.accuse(peer, "a send succeeded without its bytes");
+        }
+        let Peer { pipes, landings, .. } = &self.peers[peer];
+        let is_filling = |landing: u32| match landings.get(landing as usize) {
+            Some(&(Landing::Receive(op) | Landing::Window(Window { op, .. }))) => op == id,
+            None => false,
+        };
+        if pipes.landings().any(is_filling) {
+            return self.accuse(peer, "a send ended with its bytes on their way");
         }
         if self.ops[id].holds > 0 {
             self.close_windows(peer, Some(id));

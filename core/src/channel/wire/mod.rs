@@ -95,6 +95,16 @@ pub(super) enum Frame {
     RailDown { rail: u8, consumed: u64 },
     /// No device of the speaker touches the listener's memory any more.
     Goodbye { failure: Option<String> },
+    /// The dialler has a long transfer for TCP.
+    PipesWanted,
+    /// The listener admits this many more connections that show the ticket.
+    PipesInvited { ticket: u128, count: u8 },
+    /// The first and only frame of such a connection.
+    Pipe { from: PeerId, ticket: u128, pipe: u8 },
+    /// The listener has admitted it.
+    PipeReady { pipe: u8 },
+    /// The next `len` bytes of a pipe are for a landing.
+    Piped { pipe: u8, landing: u32, len: u32 },
 }
 
 impl Frame {

@@ -6,13 +6,17 @@
 //! copies, and nothing is granted.
 
 mod imports;
+mod pipes;
 mod pull;
+mod pump;
 mod tcp;
 
 use std::borrow::Cow;
 
 pub(super) use imports::Imports;
+pub(super) use pipes::Pipes;
 pub(super) use pull::Sharing;
+pub(super) use pump::Pumps;
 pub(super) use tcp::{Arriving, Streaming};
 
 use super::keys::KeySet;

@@ -41,6 +41,10 @@ impl<B: Backend> Engine<B> {
             let Some(Unit::Cargo(cargo)) = peer.units.pop_front() else {
                 return;
             };
+            if self.pipe_cargo(index, cargo) {
+                continue;
+            }
+            let connection = self.peers[index].connection.as_mut().expect("it is there");
             let (landing, len) = (cargo.landing, cargo.source.len as u32);
             let outbox = &mut connection.outbox;
             Frame::Data { landing, len }.encode(outbox);
