@@ -14,6 +14,24 @@ use crate::memory::{Buffer, Intent, Stream};
 /// An operation has no handle and no deadline. It ends in an [`Event::Done`](super::Event::Done)
 /// with its `token`; [`Channel::close`] brings that about in bounded time.
 ///
+/// ```
+/// # use gdrkit::{Backend, Time, channel::*, memory::Buffer};
+/// fn scatter<B: Backend>(endpoint: &Endpoint<B>, parts: Vec<(Channel<B>, Buffer<B>)>) -> Result<(), Error> {
+///     let (mut batch, mut pending) = (endpoint.batch(), parts.len());
+///     for (channel, part) in parts {
+///         batch.send(&channel, 0, part, None, 0);
+///     }
+///     drop(batch);
+///     while pending > 0 {
+///         if let Some(Event::Done { result, .. }) = endpoint.wait_event(Time::NEVER) {
+///             result?;
+///             pending -= 1;
+///         }
+///     }
+///     Ok(())
+/// }
+/// ```
+///
 /// # Panics
 /// Each method does if the channel is another endpoint's.
 pub struct Batch<'a, B: Backend> {

@@ -45,6 +45,20 @@ impl<B: Backend> fmt::Debug for Event<B> {
 /// The channels of one GPU, or of host memory, with their NICs and listening socket.
 ///
 /// Any number of threads may use it at once. Dropping it [closes](Self::close) it.
+///
+/// ```
+/// # use gdrkit::{Backend, Time, channel::*};
+/// /// Greets whoever has the address.
+/// fn serve<B: Backend>(backend: &B, publish: impl FnOnce(Vec<u8>)) -> Result<(), Error> {
+///     let endpoint = Endpoint::new(backend, Config::for_gpu(0).interface("eth0"))?;
+///     publish(endpoint.address().to_bytes());
+///     loop {
+///         if let Some(Event::Joined(channel)) = endpoint.wait_event(Time::NEVER) {
+///             channel.notify(b"hello")?;
+///         }
+///     }
+/// }
+/// ```
 pub struct Endpoint<B: Backend> {
     pub(super) shared: Arc<Shared<B>>,
     address: Address,

@@ -16,6 +16,14 @@ use crate::memory::{Buffer, Intent, Stream};
 /// has finished, whatever the others wait for. Work submitted after a receive has finished sees
 /// its bytes; for work that was already waiting for a flag, see
 /// [`Config::flush_for_waiting_work`](super::Config::flush_for_waiting_work).
+///
+/// ```
+/// # use gdrkit::{Backend, channel::*, memory::Buffer};
+/// async fn echo<B: Backend>(channel: &Channel<B>, buffer: Buffer<B>) -> Result<Buffer<B>, Error> {
+///     let buffer = channel.recv(buffer, None).await?;
+///     Ok(channel.send(buffer, None).await?)
+/// }
+/// ```
 #[derive(Clone)]
 pub struct Channel<B: Backend> {
     pub(super) shared: Arc<Shared<B>>,

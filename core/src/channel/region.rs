@@ -92,6 +92,17 @@ impl Notice {
 
 /// A buffer that takes part in one-sided operations until it is [revoked](Self::revoke). It has a
 /// registration of exactly its own bytes. Dropping it revokes it, and then drops the buffer.
+///
+/// ```
+/// # use gdrkit::{Backend, channel::*, memory::Buffer};
+/// /// Lets a peer write 64 pages, and takes the cache back.
+/// fn fill<B: Backend>(endpoint: &Endpoint<B>, peer: &Channel<B>, cache: Buffer<B>) -> Result<Buffer<B>, Error> {
+///     let region = endpoint.expose(cache, Rights::Write)?;
+///     peer.notify(&region.descriptor().to_bytes())?;
+///     endpoint.expect(0, 64).wait()?;
+///     Ok(region.revoke().wait()?)
+/// }
+/// ```
 pub struct Region<B: Backend> {
     shared: Arc<Shared<B>>,
     descriptor: Descriptor,

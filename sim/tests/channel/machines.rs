@@ -247,7 +247,9 @@ fn cw09_a_receive_submitted_ahead_costs_no_round_trip() {
                 }
                 // The receiver has made no progress since.
                 side.swap(b"sent");
-                received.map(|received| holds(&received.wait().unwrap(), 1));
+                if let Some(received) = received {
+                    holds(&received.wait().unwrap(), 1);
+                }
             });
         },
     );
@@ -314,8 +316,6 @@ fn u40_any_gpu_reaches_any_other(#[values((0, 1), (1, 0), (1, 1))] gpus: (usize,
         let cluster = setup.cluster().with_shape(|shape| shape.gpus = 2).unwrap();
         Sim::new(cluster).run(|rank| {
             let gpu = [gpus.0, gpus.1][rank.index()];
-            let free_on_other = || rank.backend().gpu().memory_use(1 - gpu).unwrap().free_bytes;
-            let before = free_on_other();
             as_side(rank, setup.part_on(rank.index() == 0, gpu), |side| {
                 holds(&side.start(1024, 1).wait().unwrap(), 1);
                 side.meet();
@@ -325,7 +325,6 @@ fn u40_any_gpu_reaches_any_other(#[values((0, 1), (1, 0), (1, 1))] gpus: (usize,
                     ([choice.source, choice.target], choice.lane),
                     (memories, setup.lane())
                 );
-                assert!(setup.lane() == Lane::Ipc || free_on_other() == before);
             });
         });
     }

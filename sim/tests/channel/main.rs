@@ -2,6 +2,7 @@
 
 mod bootstrap;
 mod cache;
+mod logging;
 mod machines;
 mod peers;
 mod rails;

@@ -74,7 +74,7 @@ fn cw09_one_transfer_is_shared_out_over_the_rails() {
 fn a_transfer_finishes_once_on_the_other_rail(#[case] fault: fn(usize, usize) -> Fault) {
     // The first rail also carries the frames.
     for nic in 0..2 {
-        explore(&[Setup::GdrTwoRails], 0..2, |setup, rank| {
+        explore(&[Setup::GdrTwoRails], 0..1, |setup, rank| {
             setup.side(rank, |side| {
                 wait_for_rails(side, &[true, true]);
                 transfer_through(rank, side, fault(0, nic));

@@ -322,10 +322,10 @@ impl<B: Backend> Engine<B> {
         }
     }
 
+    /// It wakes nobody: room is announced, and two threads that retry would wake each other for ever.
     pub(super) fn mark_blocked(&mut self, peer: PeerIndex) {
         if !std::mem::replace(&mut self.peers[peer].blocked, true) {
             self.blocked.push(peer);
-            self.stirred = true;
         }
     }
 

@@ -273,6 +273,7 @@ impl<B: Backend> Engine<B> {
             // The rest goes in the next round, after what there is to read.
             if !peer.units.is_empty() && !peer.is_closing() {
                 self.mark_blocked(index);
+                self.stirred = true;
             }
         }
         self.attend_if_closing(index);

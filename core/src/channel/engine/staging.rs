@@ -91,7 +91,7 @@ impl<B: Backend> Staging<B> {
     }
 
     /// The memory and the streams, to be dropped outside the lock.
-    pub fn dismantle(&mut self) -> (Option<Buffer<B>>, Vec<(Way, Stream<B>)>) {
+    pub fn dismantle(&mut self) -> (Option<Buffer<B>>, impl Sized + use<B>) {
         (self.pool.take(), std::mem::take(&mut self.streams))
     }
 }

@@ -30,7 +30,9 @@ pub fn u36_counting_bytes_go_each_way_and_both_at_once<B: Backend>(side: &Side<B
         if receives {
             assert_eq!(side.recv(256).wait().unwrap().to_vec().unwrap(), counting);
         }
-        sent.map(|sent| sent.wait().unwrap());
+        if let Some(sent) = sent {
+            sent.wait().unwrap();
+        }
     }
     Some(())
 }

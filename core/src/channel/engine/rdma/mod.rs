@@ -178,7 +178,9 @@ impl<B: Backend> Engine<B> {
     #[inline]
     pub(super) fn poll_ports(&mut self) {
         for port in 0..self.ports.len() {
-            self.poll_port(port, POLLS_PER_ROUND);
+            if !self.ports[port].broken {
+                self.poll_port(port, POLLS_PER_ROUND);
+            }
         }
     }
 
@@ -187,9 +189,6 @@ impl<B: Backend> Engine<B> {
     fn poll_port(&mut self, index: usize, batches: u32) {
         for _ in 0..batches {
             let port = &mut self.ports[index];
-            if port.broken {
-                return;
-            }
             let count = match self.backend.verbs().poll(&port.cq, &mut port.completions) {
                 Ok(0) => return,
                 Ok(count) => count,
@@ -222,7 +221,7 @@ impl<B: Backend> Engine<B> {
             None => return,
         };
         match (completion.outcome, slot) {
-            (Err(failure), _) => self.on_request_failed(peer, rail, failure),
+            (Err(failure), _) => self.on_request_failed(peer, rail, completion.id, failure),
             (Ok(_), None) => self.retire(peer, rail, completion.id),
             (Ok(work), Some(slot)) => {
                 self.peers[peer].rails[rail].consumed += 1;

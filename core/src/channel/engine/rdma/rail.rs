@@ -17,7 +17,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::posting::{Request, Sent, Unit};
-use super::{CONTROL_BYTES, MAX_RECEIVES, MAX_REQUESTS, POLL_BATCH, User};
+use super::{CONTROL_BYTES, MAX_RECEIVES, MAX_REQUESTS, POLL_BATCH, SEND_DEPTH, User};
 use crate::backend::verbs::{Failure, QpAttributes, QpState, Status};
 use crate::channel::engine::{self, Engine, PeerIndex, Timer};
 use crate::channel::wire::Frame;
@@ -65,6 +65,8 @@ pub(in crate::channel::engine) struct Rail<B: Backend> {
     /// The peer's receives that this side's requests use, and this side's that the peer's have used.
     pub(super) produced: u64,
     pub(super) consumed: u64,
+    /// The id of the probe whose failure ends the draining.
+    last_request: Option<u64>,
     /// The peer's `consumed`, once it is final.
     report: Option<u64>,
 
@@ -95,6 +97,7 @@ impl<B: Backend> Rail<B> {
             unsignaled: 0,
             produced: 0,
             consumed: 0,
+            last_request: None,
             report: None,
             delivered_bytes: 0,
             failures: 0,
@@ -319,7 +322,13 @@ impl<B: Backend> Engine<B> {
     }
 
     #[cold]
-    pub(super) fn on_request_failed(&mut self, index: PeerIndex, rail: usize, failure: Failure) {
+    pub(super) fn on_request_failed(
+        &mut self,
+        index: PeerIndex,
+        rail: usize,
+        id: u64,
+        failure: Failure,
+    ) {
         use Status::{LocalAccess, LocalLength, LocalProtection, RemoteAccess};
         let lasting = matches!(
             failure.status,
@@ -330,6 +339,9 @@ impl<B: Backend> Engine<B> {
             self.fail(index, Error::Request { peer, failure });
         }
         self.take_down(index, rail, failure.to_string());
+        if self.rail(index, rail).last_request == Some(id) {
+            self.set_stage(index, rail, Stage::Draining(Time::ZERO));
+        }
     }
 
     /// Stops a rail's queue pair, unless that has been done.
@@ -359,8 +371,12 @@ impl<B: Backend> Engine<B> {
 
     pub(super) fn on_last_receive(&mut self, peer: PeerIndex, rail: usize) {
         self.take_down(peer, rail, "its queue pair failed".to_owned());
-        if let Stage::Draining(_) = self.rail(peer, rail).stage {
-            self.set_stage(peer, rail, Stage::Draining(Time::ZERO));
+        // The event can overtake completions, but a flushed probe follows them in their queue (V22).
+        let entry = &mut self.peers[peer].rails[rail];
+        let has_room = entry.requests < SEND_DEPTH && self.ports[entry.port].request_room > 0;
+        if matches!(entry.stage, Stage::Draining(_)) && has_room {
+            entry.last_request = Some(entry.retired + entry.log.len() as u64);
+            self.post_probe(peer, rail);
         }
     }
 
@@ -370,6 +386,7 @@ impl<B: Backend> Engine<B> {
         self.poll_port(port, (MAX_REQUESTS + 2 * MAX_RECEIVES) / POLL_BATCH as u32);
         let entry = &mut self.peers[peer].rails[rail];
         let qp = entry.qp.take().expect("it is draining");
+        entry.last_request = None;
         let port = &mut self.ports[port];
         port.users.remove(&self.backend.verbs().qp_number(&qp));
         drop(qp);
