@@ -35,6 +35,8 @@ pub(super) fn read(inventory: &Inventory) -> MachineFacts {
         .find(|file| root.join(file).exists());
     let driver_version = sysfs::text(root.join("sys/module/nvidia/version"));
     let nics = sysfs::names(root.join("sys/class/infiniband"));
+    // The NICs of `gdrkit exec` lock no memory, and reach GPUs as if a module were loaded.
+    let simulated = std::env::var_os("GDRKIT_EXEC").map(|_| "gdrkit exec".to_owned());
     MachineFacts {
         kernel_release: sysfs::text(root.join("proc/sys/kernel/osrelease")),
         cpu: field(&root.join("proc/cpuinfo"), "model name")
@@ -47,8 +49,10 @@ pub(super) fn read(inventory: &Inventory) -> MachineFacts {
         cuda_version: inventory.cuda_version.clone(),
         virtual_machine: is_virtual_machine(root),
         gpu_driver_version: driver_version.or_else(|| inventory.driver_version.clone()),
-        peer_memory_module: peer_memory.map(|file| format!("/{file}")),
-        memlock: memlock(root).map_or(Memlock::Unlimited, Memlock::Bytes),
+        memlock: memlock(root)
+            .filter(|_| simulated.is_none())
+            .map_or(Memlock::Unlimited, Memlock::Bytes),
+        peer_memory_module: simulated.or(peer_memory.map(|file| format!("/{file}"))),
         gpus: inventory
             .gpus
             .iter()

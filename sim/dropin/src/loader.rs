@@ -9,7 +9,7 @@ use std::ptr;
 
 use crate::caller::{Frame, detour};
 
-fn next(name: &CStr) -> *mut c_void {
+pub fn next(name: &CStr) -> *mut c_void {
     // SAFETY: the name is a C string.
     unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }
 }

@@ -125,13 +125,15 @@ steps! {
 entries! {
     fn complete(qp: *mut ibv_qp_ex) -> c_int {
         let outcome = call("ibv_wr_complete", qp, |call| {
-            call.process.take_turn(call.state);
+            call.begin_posts();
             let (number, drafts) = (call.id() as u32, drafts(qp));
             call.nic().model.check_room(number, drafts.len() as u64).map_err(Failure::of_misuse)?;
             drafts.iter().try_for_each(|&Draft { id, operation, flags, ref sges, ref inline }| {
                 let payload = inline.as_deref().map_or(Payload::Registered(sges), Payload::Inline);
                 call.post_send(&SendRequest { id, operation, payload, flags })
-            })
+            })?;
+            call.state.wire.announce();
+            Ok(())
         });
         abort(qp);
         status(outcome)

@@ -131,7 +131,9 @@ impl Call<'_> {
 /// `out` has room for `room` completions.
 unsafe fn poll(cq: *mut ibv_cq, room: usize, out: *mut WorkCompletion) -> Result<usize, Errno> {
     let (count, should_yield) = call("ibv_poll_cq", cq, |call| {
+        call.state.wire.is_polling = true;
         call.process.take_turn(call.state);
+        call.state.wire.is_polling = false;
         let id = call.id();
         let (model, wire) = call.model();
         let (mut count, mut one) = (0, [Completion::EMPTY]);
@@ -147,6 +149,10 @@ unsafe fn poll(cq: *mut ibv_cq, room: usize, out: *mut WorkCompletion) -> Result
                     .write(WorkCompletion::new(&one[0], wire.polled.len))
             };
             count += 1;
+        }
+        match count {
+            0 => wire.announce(),
+            _ => wire.announce_unawaited(),
         }
         let idle = &mut call.state.idle_polls;
         *idle = if count == 0 {

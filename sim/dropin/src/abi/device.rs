@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use gdrkit::backend::Errno;
-use gdrkit_sim::nic::{Context, Violation};
+use gdrkit_sim::nic::{Context, Object, Violation};
 use gdrkit_sim::{FindingKind, Severity};
 use ibverbs_sys::*;
 
@@ -148,6 +148,11 @@ impl Call<'_> {
                 ..self.name
             });
         }
+        let keys: Vec<Object> = left.iter().map(|&(object, _)| object).collect();
+        self.process
+            .registry
+            .lock()
+            .retain(|&(_, key), _| !keys.contains(&Object::Region(key)));
         self.state.forget(self.name);
         self.state.nics.remove(&self.name.nic);
         if !left.is_empty() {
@@ -157,7 +162,10 @@ impl Call<'_> {
                 .map(|(object, made)| (format!("a live {object} was made"), *made));
             let violation = Violation {
                 kind: FindingKind::Leak,
-                summary: format!("a device is closed with {} objects alive", left.len()),
+                summary: format!(
+                    "a device is closed while {} of its objects are alive",
+                    left.len()
+                ),
                 evidence: made.collect(),
             };
             self.state

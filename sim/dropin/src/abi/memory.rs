@@ -5,14 +5,16 @@ use std::ptr;
 
 use gdrkit::backend::verbs::{Access, Family};
 use gdrkit::backend::{Errno, Ptr};
-use gdrkit_sim::FindingKind;
-use gdrkit_sim::nic::{Environment, Object, Refusal, Violation};
+
+use gdrkit_sim::nic::{Environment, Object, Refusal};
 use ibverbs_sys::*;
 
+use super::unmap::freed_while_registered;
 use super::{Call, Failure, call, or_null, status};
 use crate::caller::entries;
 use crate::memory::Pin;
 use crate::memory::cuda::Allocation;
+use crate::memory::keep::Registered;
 
 impl Call<'_> {
     fn register(
@@ -43,6 +45,7 @@ impl Call<'_> {
             .map_err(Failure::of_misuse)?;
         let (writable, caller) = (access.contains(Access::LOCAL_WRITE), wire.origin());
         let pin = Pin::new(&mut wire.engines, span(address), iova, writable, caller)?;
+        let forwarding = (!pin.whole.on_gpu()).then(|| pin.forwarding.clone());
         let keys = model.register(
             wire,
             domain,
@@ -50,6 +53,17 @@ impl Call<'_> {
             (span(iova), pin),
             access,
         );
+        if let Some(forwarding) = forwarding {
+            let registered = Registered {
+                len: len as u64,
+                caller,
+                forwarding,
+            };
+            self.process
+                .registry
+                .lock()
+                .insert((address, keys.local.0), registered);
+        }
         let region = ibv_mr {
             context: self.context(),
             pd,
@@ -64,7 +78,7 @@ impl Call<'_> {
 
     /// The descriptor's pages cannot be reached without a kernel, so they are taken to be those at
     /// `iova`, as the users of CUDA's dma-bufs have them.
-    fn check_dmabuf(&mut self, iova: u64, fd: c_int) -> Result<(), Failure> {
+    fn check_dmabuf(&mut self, offset: u64, iova: u64, fd: c_int) -> Result<(), Failure> {
         let machine = &self.state.wire.setup.machine;
         if machine.limits(self.nic().device).family == Family::Rxe || !machine.cluster.gpu().dmabuf
         {
@@ -75,28 +89,36 @@ impl Call<'_> {
         if unsafe { libc::fcntl(fd, libc::F_GETFD) } == -1 {
             return Err(Errno::EBADF.into());
         }
+        if offset % 4096 != iova % 4096 {
+            return Err(Failure::invalid(
+                "the offset and the iova lie differently in a page (G2)",
+            ));
+        }
         let lacking =
             || Failure::unsupported("dma-buf regions whose iova is not their CUDA address");
         Allocation::at(iova).map(drop).ok_or_else(lacking)
     }
 
     fn deregister(&mut self) -> Result<(), Failure> {
-        let freed = self
-            .destroy()?
-            .map(|pin| pin.whole)
-            .filter(|whole| whole.check().is_err());
-        if let Some(whole) = freed {
-            let (wire, len, address) = (&mut self.state.wire, whole.len, whole.address);
-            wire.report(Violation {
-                kind: FindingKind::FreedWhileRegistered,
-                summary: format!(
-                    "{len} bytes at {address:#x} were freed while they were registered"
-                ),
-                evidence: vec![
-                    ("the region was registered".to_owned(), whole.registered),
-                    ("it is deregistered".to_owned(), wire.origin()),
-                ],
-            });
+        let Some(Pin {
+            whole, forwarding, ..
+        }) = self.destroy()?
+        else {
+            return Ok(());
+        };
+        self.process
+            .registry
+            .lock()
+            .remove(&(whole.address, self.id() as u32));
+        if forwarding.get().is_none() && whole.check().is_err() {
+            let (wire, len) = (&mut self.state.wire, whole.len as u64);
+            let last = ("it is deregistered", wire.origin());
+            wire.report(freed_while_registered(
+                whole.address,
+                len,
+                whole.registered,
+                last,
+            ));
         }
         Ok(())
     }
@@ -146,9 +168,9 @@ entries! {
     }
 
     #[unsafe(no_mangle)]
-    fn ibv_reg_dmabuf_mr(pd: *mut ibv_pd, _offset: u64, len: usize, iova: u64, fd: c_int, flags: c_uint) -> *mut ibv_mr {
+    fn ibv_reg_dmabuf_mr(pd: *mut ibv_pd, offset: u64, len: usize, iova: u64, fd: c_int, flags: c_uint) -> *mut ibv_mr {
         or_null(call("ibv_reg_dmabuf_mr", pd, |call| {
-            call.check_dmabuf(iova, fd)?;
+            call.check_dmabuf(offset, iova, fd)?;
             call.register(pd, iova, len, iova, flags)
         }))
     }

@@ -13,6 +13,7 @@ mod names;
 mod post;
 mod query;
 mod queue_pair;
+mod unmap;
 mod unsupported;
 
 use std::borrow::Cow;
@@ -197,13 +198,19 @@ impl Call<'_> {
     /// Destroys the call's object, unless it has children (V41).
     fn destroy(&mut self) -> Result<Option<Pin>, Failure> {
         let object = self.name.object.expect("devices are closed, not destroyed");
-        if let Object::Region(_) | Object::Qp(_) = object {
-            self.state.settle();
-        } else {
-            let (model, wire) = self.model();
-            model
-                .check_childless(wire, object)
-                .map_err(|busy| busy.errno)?;
+        match object {
+            // Requests that are still in a link are to find the key gone (V40).
+            Object::Region(_) => self.state.settle(),
+            Object::Qp(_) => {
+                self.state.progress();
+                self.state.settle();
+            }
+            _ => {
+                let (model, wire) = self.model();
+                model
+                    .check_childless(wire, object)
+                    .map_err(|busy| busy.errno)?;
+            }
         }
         let (model, wire) = self.model();
         let pin = model.destroy(wire, object);

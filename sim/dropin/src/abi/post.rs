@@ -8,6 +8,7 @@ use gdrkit::backend::verbs::{
     Immediate, LocalKey, Operation, Payload, RecvRequest, Remote, RemoteKey, SendFlags,
     SendRequest, Sge,
 };
+use gdrkit_sim::fabric::Picos;
 use gdrkit_sim::nic::{Context, Refusal};
 use ibverbs_sys::ibv_wr_opcode::*;
 use ibverbs_sys::*;
@@ -15,7 +16,9 @@ use smallvec::SmallVec;
 
 use super::{Call, Failure, call, status};
 use crate::caller::entries;
-use crate::wire::Wire;
+use crate::wire::{MICROSECOND, Wire};
+
+const TURN_INTERVAL: Picos = 50 * MICROSECOND;
 
 pub type Sges = SmallVec<[Sge; 2]>;
 
@@ -86,6 +89,14 @@ fn operation(raw: &ibv_send_wr) -> Result<Operation, Failure> {
 }
 
 impl Call<'_> {
+    /// A stream of posts reads its receipts in batches, as it does its completions.
+    pub(super) fn begin_posts(&mut self) {
+        let streams = self.state.wire.pairs[&(self.id() as u32)].awaits_receipt();
+        if !streams || self.state.wire.now > self.state.last_turn + TURN_INTERVAL {
+            self.process.take_turn(self.state);
+        }
+    }
+
     #[inline]
     pub(super) fn post_send(&mut self, request: &SendRequest<'_>) -> Result<(), Failure> {
         let qp = self.id() as u32;
@@ -141,7 +152,7 @@ entries! {
     fn post_send(qp: *mut ibv_qp, first: *mut ibv_send_wr, refused: *mut *mut ibv_send_wr) -> c_int {
         let mut next = first;
         let outcome = call("ibv_post_send", qp, |call| {
-            call.process.take_turn(call.state);
+            call.begin_posts();
             while let Some(raw) = next.as_ref() {
                 call.post_send(&SendRequest {
                     id: raw.wr_id,
@@ -151,6 +162,7 @@ entries! {
                 })?;
                 next = raw.next;
             }
+            call.state.wire.announce();
             Ok(())
         });
         if outcome.is_err() && !refused.is_null() {

@@ -1,16 +1,19 @@
 //! Registered memory of this process, and a NIC's copies to and from it.
 //!
-//! Nothing is pinned. A real NIC goes on using the old pages of memory that was freed (G7, M7), so
-//! each copy first looks whether the memory is still there, and touches nothing if it is not.
+//! Nothing is pinned, and only some ways of freeing memory can be followed (G7, M7). So each
+//! copy first looks whether the memory is still there, and touches nothing if it is not.
 
 pub mod cuda;
+pub mod keep;
 pub mod maps;
 
+use std::cell::Cell;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fs, ptr};
 
 use gdrkit::backend::{Errno, Span};
+use gdrkit_sim::fabric::Picos;
 use gdrkit_sim::nic::Refusal;
 
 use crate::caller::Caller;
@@ -22,6 +25,8 @@ pub struct Piece {
     pub address: u64,
     pub len: usize,
     gpu: Option<Gpu>,
+    /// Whether they were seen to be mapped a moment ago.
+    is_fresh: bool,
     /// The call that registered them.
     pub registered: Caller,
 }
@@ -38,7 +43,15 @@ pub struct Pin {
     pub whole: Piece,
     /// The address that requests use for the first byte.
     pub iova: u64,
+    pub forwarding: keep::Forwarding,
+    /// When a short copy last looked at a block, and its number.
+    looked_at: Cell<Option<(Picos, u64)>>,
 }
+
+/// Looking takes longer than all else about a short message, so one look at a block serves for a
+/// moment. A block is no larger than a page.
+const BLOCK_BYTES: u64 = 4096;
+const MOMENT: Picos = 50_000_000;
 
 /// Why a copy did not happen.
 #[derive(Clone, Copy, Debug)]
@@ -88,15 +101,35 @@ impl Pin {
             address: span.address(),
             len: span.len as usize,
             gpu,
+            is_fresh: false,
             registered,
         };
-        Ok(Self { whole, iova })
+        Ok(Self {
+            whole,
+            iova,
+            forwarding: keep::Forwarding::default(),
+            looked_at: Cell::default(),
+        })
     }
 
     /// The bytes that requests know as `span`.
-    pub fn piece(&self, span: Span) -> Piece {
+    pub fn piece(&self, span: Span, now: Picos) -> Piece {
+        let address = self.whole.address + (span.address() - self.iova);
+        let address = self
+            .forwarding
+            .get()
+            .map_or(address, |kept| kept.new_address(address));
+        let block = address / BLOCK_BYTES;
+        let is_short = !self.whole.on_gpu() && address + span.len <= (block + 1) * BLOCK_BYTES;
+        let mut is_fresh = (self.looked_at.get())
+            .is_some_and(|(at, of)| is_short && of == block && now < at + MOMENT);
+        if is_short && !is_fresh && is_mapped(address, 1) {
+            self.looked_at.set(Some((now, block)));
+            is_fresh = true;
+        }
         Piece {
-            address: self.whole.address + (span.address() - self.iova),
+            address,
+            is_fresh,
             len: span.len as usize,
             ..self.whole
         }
@@ -104,7 +137,7 @@ impl Pin {
 }
 
 /// Whether the CPU can reach every byte of a range.
-pub fn is_mapped(address: u64, len: usize) -> bool {
+fn is_mapped(address: u64, len: usize) -> bool {
     // SAFETY: it has no preconditions.
     static PAGE: LazyLock<u64> =
         LazyLock::new(|| unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64);
@@ -136,7 +169,7 @@ impl Piece {
                 first: (address, id),
                 ..
             }) => Allocation::at(address).is_some_and(|now| now.buffer_id == id),
-            None => is_mapped(self.address, self.len),
+            None => self.is_fresh || is_mapped(self.address, self.len),
         };
         present.then_some(()).ok_or(Unreachable::Freed)
     }
@@ -182,12 +215,12 @@ impl Piece {
         if new == old {
             return Ok(old);
         }
-        match self.gpu.is_none() && self.address.is_multiple_of(8) {
+        if self.gpu.is_none() && self.address.is_multiple_of(8) {
             // SAFETY: as in `read`, and the word is aligned.
-            true => {
-                unsafe { AtomicU64::from_ptr(self.pointer().cast()) }.store(new, Ordering::Release)
-            }
-            false => self.write(&new.to_ne_bytes())?,
+            let word = unsafe { AtomicU64::from_ptr(self.pointer().cast()) };
+            word.store(new, Ordering::Release);
+        } else {
+            self.write(&new.to_ne_bytes())?;
         }
         Ok(old)
     }

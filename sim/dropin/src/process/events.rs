@@ -26,11 +26,11 @@ pub struct Bell {
 
 impl Bell {
     pub fn new() -> io::Result<Self> {
-        // SAFETY: the descriptor is new.
+        // SAFETY: it takes no pointer.
         match unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_SEMAPHORE) } {
             -1 => Err(io::Error::last_os_error()),
-            // SAFETY: as above.
             fd => Ok(Self {
+                // SAFETY: the descriptor is new.
                 fd: unsafe { OwnedFd::from_raw_fd(fd) },
                 tokens: 0,
             }),

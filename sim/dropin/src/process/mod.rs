@@ -18,10 +18,12 @@ use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
 use crate::caller::Caller;
+use crate::memory::keep::Registry;
 use crate::report;
 use crate::setup::Setup;
 use crate::shared::{Member, Shared};
 use crate::wire::Wire;
+use crate::wire::peer::Inbox;
 use events::Events;
 use handles::{Handles, Name};
 
@@ -41,6 +43,7 @@ pub struct State {
     /// The newest link to this process that has been accepted.
     known_link: u64,
     next_sweep: Picos,
+    pub last_turn: Picos,
     /// While it is set, no window is granted.
     settling: bool,
     /// How many polls in a row have found nothing.
@@ -65,6 +68,8 @@ unsafe impl Send for State {}
 
 pub struct Process {
     state: Mutex<State>,
+    /// It has its own lock, so that an `munmap` of other memory waits for no NIC.
+    pub registry: Mutex<Registry>,
     member: &'static Member,
     pid: i32,
     /// Counts the calls in which the program has done the progress thread's work.
@@ -82,13 +87,12 @@ extern "C" fn forget_parent() {
     SLOT.store(ptr::null_mut(), Release);
 }
 
-/// Answers the writes that have landed, which the program may have seen before it exits.
+/// Answers what has arrived. The program may exit on seeing the bytes of a write.
 extern "C" fn before_exit() {
-    // SAFETY: slots are never freed.
-    let process = unsafe { SLOT.load(Acquire).as_ref() }.and_then(|slot| *slot.get()?);
     // A signal handler may call `exit` on a thread that holds the lock.
     let patience = Duration::from_millis(100);
-    if let Some(mut state) = process.and_then(|process| process.state.try_lock_for(patience)) {
+    if let Some(mut state) = Process::started().and_then(|process| process.try_enter(patience)) {
+        state.progress();
         state.settle();
     }
 }
@@ -111,6 +115,12 @@ impl Process {
             };
             Self::start(setup).inspect_err(explain).ok()
         })
+    }
+
+    /// The same, if some call has already asked for it.
+    pub fn started() -> Option<&'static Self> {
+        // SAFETY: slots are never freed.
+        *unsafe { SLOT.load(Acquire).as_ref() }?.get()?
     }
 
     fn start(setup: &'static Setup) -> io::Result<&'static Self> {
@@ -140,11 +150,13 @@ impl Process {
             wire: Wire::new(setup, shared, member),
             known_link: 0,
             next_sweep: 0,
+            last_turn: 0,
             settling: false,
             idle_polls: 0,
         };
         let process = &*Box::leak(Box::new(Self {
             state: Mutex::new(state),
+            registry: Mutex::default(),
             member,
             pid: std::process::id().cast_signed(),
             turns: AtomicU64::new(0),
@@ -156,16 +168,24 @@ impl Process {
 
     /// Takes the lock for this thread's present call.
     pub fn enter(&self) -> MutexGuard<'_, State> {
-        let mut state = self.state.lock();
+        self.begin(self.state.lock())
+    }
+
+    pub fn try_enter(&self, patience: Duration) -> Option<MutexGuard<'_, State>> {
+        Some(self.begin(self.state.try_lock_for(patience)?))
+    }
+
+    fn begin<'a>(&self, mut state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
         state.wire.call.caller = Caller::current(self.pid);
         state.wire.read_clock();
         state
     }
 
-    /// Does the progress thread's work in a call of the program's.
+    /// Does the progress thread's work in a call of the program's, which is then to announce.
     pub fn take_turn(&self, state: &mut State) {
         self.turns.store(self.turns.load(Relaxed) + 1, Relaxed);
-        if state.progress() {
+        state.last_turn = state.wire.now;
+        if state.advance(Inbox::limit) {
             state.idle_polls = 0;
         }
     }

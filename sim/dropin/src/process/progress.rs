@@ -1,6 +1,6 @@
 //! Feeding the model: packets, timers, faults, and the end of peers.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::Acquire;
 
 use gdrkit::backend::verbs::AsyncEvent;
 use gdrkit_sim::Fault;
@@ -30,8 +30,15 @@ fn with_data<A, B>(answer: Answer<A>, convert: impl FnOnce(A) -> B) -> Answer<B>
 impl State {
     /// Does all that is due, and says whether a message came.
     pub fn progress(&mut self) -> bool {
+        let busy = self.advance(|inbox, _| inbox.link.written());
+        self.wire.announce();
+        busy
+    }
+
+    /// The same, reading each link up to its `limit` and announcing no receipts.
+    pub(super) fn advance(&mut self, limit: impl Fn(&mut Inbox, Picos) -> u64) -> bool {
         self.follow_script();
-        let busy = self.deliver_all();
+        let busy = self.deliver_all(limit);
         while let Some((qp, timer)) = self.wire.take_due_timer() {
             self.drive(qp, |model, wire| model.on_timer(wire, qp, timer));
         }
@@ -64,15 +71,20 @@ impl State {
         }
     }
 
-    fn deliver_all(&mut self) -> bool {
+    fn deliver_all(&mut self, limit: impl Fn(&mut Inbox, Picos) -> u64) -> bool {
         let Wire { shared, member, .. } = self.wire;
         for link in Reader::accept(shared, member, &mut self.known_link) {
             let writer = shared.member(link.writer());
-            self.wire.inboxes.push(Inbox { writer, link });
+            self.wire.inboxes.push(Inbox {
+                writer,
+                link,
+                sample: (0, 0),
+            });
         }
         let mut busy = false;
         for inbox in 0..self.wire.inboxes.len() {
-            busy |= self.deliver_until(inbox, self.wire.inboxes[inbox].link.written());
+            let limit = limit(&mut self.wire.inboxes[inbox], self.wire.now);
+            busy |= self.deliver_until(inbox, limit);
         }
         busy
     }
@@ -85,10 +97,11 @@ impl State {
         for inbox in 0..self.wire.inboxes.len() {
             self.deliver_until(
                 inbox,
-                self.wire.inboxes[inbox].link.landing().until.load(Relaxed),
+                self.wire.inboxes[inbox].link.landing().until.load(Acquire),
             );
         }
         self.settling = false;
+        self.wire.announce();
     }
 
     fn deliver_until(&mut self, inbox: usize, limit: u64) -> bool {
@@ -161,9 +174,10 @@ impl State {
                     .fresh_connection(qp)
                     .and_then(|ours| theirs.mismatch(&ours));
                 if let Some(mut violation) = mismatch {
-                    violation
-                        .evidence
-                        .push((format!("queue pair {} was connected", theirs.qp), caller));
+                    let mut ends = [(theirs.qp, caller), (qp, wire.pairs[&qp].connected)];
+                    ends.sort_by_key(|&(qp, _)| qp);
+                    let step = |(qp, caller)| (format!("queue pair {qp} was connected"), caller);
+                    violation.evidence.extend(ends.map(step));
                     wire.report(violation);
                 }
             }),

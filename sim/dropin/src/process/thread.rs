@@ -10,7 +10,7 @@ use super::Process;
 use crate::wire::picos;
 
 /// How often it looks whether a program that was polling still is.
-const NAP: Duration = Duration::from_millis(1);
+const NAP: Duration = Duration::from_micros(500);
 /// How long it stays awake after a packet, since more tend to follow.
 const LINGER: Duration = Duration::from_micros(50);
 

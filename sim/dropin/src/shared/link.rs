@@ -13,6 +13,8 @@ use super::{Extent, GRANULE, Mapping, Member, MemberId, Shared};
 
 /// Records start on cache lines.
 const LINE: u64 = 64;
+/// Enough for a receipt and a short request.
+const PREFETCHED_BYTES: u64 = 8 * LINE;
 
 #[repr(C, align(64))]
 struct Line<T>(T);
@@ -21,6 +23,8 @@ struct Line<T>(T);
 #[repr(C)]
 struct Control {
     written: Line<AtomicU64>,
+    /// It trails `written`, and is the line that a polling reader spins on.
+    announced: Line<AtomicU64>,
     read: Line<AtomicU64>,
     landing: Line<Landing>,
     previous_link: AtomicU64,
@@ -106,6 +110,26 @@ impl<M> End<M> {
         )
     }
 
+    /// Starts to fetch the next lines from the other end's core, all at once.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+    fn prefetch(&self, bytes: u64, to_write: bool) {
+        #[cfg(target_arch = "x86_64")]
+        for offset in (0..bytes as usize).step_by(LINE as usize) {
+            let line = self.record().0.wrapping_byte_add(offset);
+            // SAFETY: a prefetch cannot fault.
+            unsafe {
+                match to_write {
+                    true => {
+                        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags))
+                    }
+                    false => {
+                        std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags))
+                    }
+                }
+            }
+        }
+    }
+
     /// Steps over a record that is no message.
     fn follow(&mut self, shared: &Shared, prefix: Prefix) {
         if let Prefix::Move(extent) = prefix {
@@ -122,6 +146,7 @@ pub struct Writer<M> {
     end: End<M>,
     /// How far the reader was last seen to be.
     read: u64,
+    announced: u64,
 }
 
 impl<M: Copy> Writer<M> {
@@ -133,7 +158,11 @@ impl<M: Copy> Writer<M> {
             end.control().previous_link.store(previous, Relaxed);
             Some(offset)
         });
-        Self { end, read: 0 }
+        Self {
+            end,
+            read: 0,
+            announced: 0,
+        }
     }
 
     /// Whether `bytes` fit, with a line left for a move.
@@ -181,7 +210,23 @@ impl<M: Copy> Writer<M> {
             .control()
             .written
             .0
-            .store(self.end.position, SeqCst);
+            .store(self.end.position, Release);
+        self.end.prefetch(PREFETCHED_BYTES, true);
+    }
+
+    pub fn announce(&mut self) {
+        if !self.is_announced() {
+            self.announced = self.end.position;
+            self.end
+                .control()
+                .announced
+                .0
+                .store(self.announced, Release);
+        }
+    }
+
+    pub fn is_announced(&self) -> bool {
+        self.announced == self.end.position
     }
 
     pub fn written(&self) -> u64 {
@@ -222,6 +267,14 @@ impl<M: Copy> Reader<M> {
         self.0.control().written.0.load(SeqCst)
     }
 
+    pub fn announced(&self) -> u64 {
+        self.0.control().announced.0.load(Acquire)
+    }
+
+    pub fn position(&self) -> u64 {
+        self.0.position
+    }
+
     pub fn landing(&self) -> &Landing {
         &self.0.control().landing.0
     }
@@ -229,6 +282,8 @@ impl<M: Copy> Reader<M> {
     /// The oldest message before position `limit`. Its payload lasts until [`Self::pop`].
     pub fn peek(&mut self, shared: &Shared, limit: u64) -> Option<(M, *const [u8])> {
         while self.0.position < limit {
+            self.0
+                .prefetch((limit - self.0.position).min(PREFETCHED_BYTES), false);
             let (prefix, message, payload) = self.0.record();
             // SAFETY: the writer, which is this same library, has finished the record.
             match unsafe { prefix.read() } {

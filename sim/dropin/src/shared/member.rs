@@ -4,7 +4,7 @@ use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, fence};
 use std::time::Duration;
 
 use super::{Extent, GRANULE, MAX_MEMBERS, Mapping, SLICE_BYTES, Shared};
@@ -144,6 +144,8 @@ impl Member {
     }
 
     pub fn ring_if_asleep(&self) {
+        // What was sent must be visible before the flag is read.
+        fence(SeqCst);
         let asleep = &self.record().asleep;
         if asleep.load(SeqCst) && asleep.swap(false, SeqCst) {
             self.ring();

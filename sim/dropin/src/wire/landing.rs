@@ -7,7 +7,7 @@
 //! Before anything changes, the target closes all windows and waits for the copies under way.
 
 use std::ptr;
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Release, SeqCst};
 
 use gdrkit::backend::verbs::{Remote, RemoteKey};
 use gdrkit::backend::{Errno, Ptr, Span};
@@ -35,9 +35,9 @@ pub struct Window {
 }
 
 impl Window {
-    /// The window that an accepted write of `len` bytes opens, unless it is to GPU memory.
+    /// The window that an accepted write of `len` bytes opens, if it is to ordinary memory.
     pub fn new(pin: &Pin, key: RemoteKey, len: u64, epoch: u64) -> Option<Self> {
-        (!pin.whole.on_gpu()).then_some(Self {
+        (!pin.whole.on_gpu() && pin.forwarding.get().is_none()).then_some(Self {
             key,
             span: Ptr::from_address(pin.iova).span(pin.whole.len as u64),
             address: pin.whole.address,
@@ -133,7 +133,8 @@ impl Peer {
             self.link
                 .landing()
                 .until
-                .store(self.link.written(), Relaxed);
+                .store(self.link.written(), Release);
+            self.link.announce();
             let (pid, count) = (self.member.pid(), sources.len() as _);
             // SAFETY: it only reads this process's memory, and the target has granted its own.
             let copied = unsafe {

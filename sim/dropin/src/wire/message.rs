@@ -38,6 +38,8 @@ pub struct Ticket {
     pub connection: u32,
     pub way: Way,
     pub bytes: u64,
+    /// Whether it is a write whose program is expected to poll until it is answered.
+    pub is_awaited: bool,
 }
 
 /// How a request's bytes travel.
@@ -45,6 +47,8 @@ pub struct Ticket {
 pub enum Way {
     /// Straight into the target's memory.
     Landed,
+    /// Through the link, with a receipt that the target is polling for.
+    Riding,
     /// Through the link, only because earlier requests might not have been executed yet.
     Behind,
     /// Through the link.

@@ -4,6 +4,7 @@ pub mod faults;
 pub mod landing;
 pub mod message;
 pub mod peer;
+mod tempo;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -116,6 +117,8 @@ pub struct Wire {
     pub call: Note,
     /// The note of the completion that was polled last.
     pub polled: Note,
+    /// Whether the present call is a poll.
+    pub is_polling: bool,
     /// Each with its queue pair, and whether it is [`Timer::Retry`].
     timers: BinaryHeap<Reverse<(Picos, u32, bool)>>,
     /// When the progress thread will wake of itself, if it sleeps for long.
@@ -147,6 +150,7 @@ impl Wire {
             now: 0,
             call: Note::default(),
             polled: Note::default(),
+            is_polling: false,
             timers: BinaryHeap::new(),
             sleeps_until: 0,
             signalled: Vec::new(),
@@ -267,7 +271,7 @@ impl Environment for Wire {
         self.pairs
             .get_mut(&qp)
             .expect("it was made here")
-            .reroute(route);
+            .reroute(route, self.call.caller);
         Ok(())
     }
 
@@ -316,7 +320,7 @@ impl Environment for Wire {
     fn gather(&mut self, _: Dma<'_, Self>, from: &[Segment<'_, Self>]) -> Data {
         Data::Registered(
             from.iter()
-                .map(|segment| segment.pin.piece(segment.span))
+                .map(|segment| segment.pin.piece(segment.span, self.now))
                 .collect(),
         )
     }
@@ -327,7 +331,7 @@ impl Environment for Wire {
         }
         let mut bytes = data.bytes();
         let outcome = to.iter().try_for_each(|segment| {
-            let piece = segment.pin.piece(segment.span);
+            let piece = segment.pin.piece(segment.span, self.now);
             let part = bytes.split_off(..piece.len).expect("they have its length");
             piece.write(part).map_err(|why| (why, piece))
         });
@@ -346,7 +350,7 @@ impl Environment for Wire {
         word: Segment<'_, Self>,
         change: impl FnOnce(u64) -> u64,
     ) -> Data {
-        let piece = word.pin.piece(word.span);
+        let piece = word.pin.piece(word.span, self.now);
         let old = piece.update(change);
         self.check_copy(old.map(drop).map_err(|why| (why, piece)));
         self.inline_bytes(&old.unwrap_or_default().to_ne_bytes())

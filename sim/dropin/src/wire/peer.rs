@@ -12,15 +12,14 @@ use gdrkit_sim::{FindingKind, Severity};
 use super::faults::{Ends, Leg};
 use super::landing::{Window, Windows};
 use super::message::{Body, Header, Message, Ticket, Way};
-use super::{Data, MICROSECOND, Wire};
+use super::tempo::{Habit, SHORT_BYTES};
+use super::{Data, Wire};
+use crate::caller::Caller;
 use crate::shared::link::{Reader, Writer};
 use crate::shared::{Member, MemberId};
 
 /// With more than this unanswered on a link, each queue pair keeps to one request.
 const LINK_WINDOW_BYTES: u64 = 1 << 20;
-/// How long a message may lie unread before its reader's thread is woken, and again after that.
-const PATIENCE: Picos = 20 * MICROSECOND;
-const REMINDER: Picos = 1_000 * MICROSECOND;
 
 /// A process that this one sends to.
 pub struct Peer {
@@ -28,7 +27,9 @@ pub struct Peer {
     pub link: Writer<Message>,
     unanswered_bytes: u64,
     /// When to look whether it has read up to a position.
-    due: Option<(Picos, u64)>,
+    pub(super) due: Option<(Picos, u64)>,
+    /// When the request that it is polling for was executed.
+    pub(super) awaits_since: Option<Picos>,
     /// Whether its memory can be written from here, once that has been tried.
     reachable: Option<bool>,
 }
@@ -37,29 +38,8 @@ pub struct Peer {
 pub struct Inbox {
     pub writer: Member,
     pub link: Reader<Message>,
-}
-
-impl Peer {
-    /// A process that polls reads its links itself, and waking its thread would only cost it a
-    /// core. So that happens only if the thread has asked, or the messages stay unread.
-    fn notify(&mut self, now: Picos) {
-        self.member.ring_if_asleep();
-        self.due
-            .get_or_insert((now + PATIENCE, self.link.written()));
-    }
-
-    pub fn remind(&mut self, now: Picos) {
-        let Some((_, position)) = self.due.filter(|&(at, _)| at <= now) else {
-            return;
-        };
-        let (read, written) = (self.link.read(), self.link.written());
-        self.due = if read < position {
-            self.member.ring();
-            Some((now + REMINDER, position))
-        } else {
-            (read < written).then_some((now + PATIENCE, written))
-        };
-    }
+    /// A time, and how far the link had been written then.
+    pub sample: (Picos, u64),
 }
 
 #[derive(Clone, Copy)]
@@ -76,12 +56,15 @@ pub struct Pair {
     pub nic: usize,
     /// Absent if its packets reach no queue pair.
     pub route: Option<Route>,
+    /// The call that gave it its peer.
+    pub connected: Caller,
     connection: u32,
     /// How many requests have no receipt yet, by their [`Way`].
-    unanswered: [u32; 3],
+    unanswered: [u32; 4],
     /// Whether the model waits to hear that a request has left.
     pub held: bool,
     windows: Windows,
+    habit: Habit,
 }
 
 impl Pair {
@@ -92,17 +75,18 @@ impl Pair {
         }
     }
 
-    pub fn reroute(&mut self, route: Option<Route>) {
+    pub fn reroute(&mut self, route: Option<Route>, connected: Caller) {
         let connection = self.connection.wrapping_add(1);
         *self = Self {
             route,
+            connected,
             connection,
             ..Self::of(self.nic)
         };
     }
 
     pub fn awaits_receipt(&self) -> bool {
-        self.unanswered != [0; 3]
+        self.unanswered != [0; 4]
     }
 
     /// Whether to send no more for now: the link is full, or writes could land directly if only
@@ -125,12 +109,13 @@ impl Wire {
                 member,
                 unanswered_bytes: 0,
                 due: None,
+                awaits_since: None,
                 reachable: None,
             }
         });
     }
 
-    /// Sends a message with `len` bytes of `data` through a link.
+    /// Sends a message and its bytes through a link.
     pub fn push(&mut self, to: MemberId, message: Message, data: Option<&Data>) {
         self.meet(to);
         let peer = self.peers.get_mut(&to).expect("just met");
@@ -139,8 +124,32 @@ impl Wire {
             .push(self.shared, &peer.member, message, len as u64, |payload| {
                 outcome = data.map_or(Ok(()), |data| data.read(payload));
             });
+        peer.awaits_since = None;
+        match message.body {
+            Body::Receipt { ticket, .. } if ticket.bytes <= SHORT_BYTES && data.is_none() => {
+                peer.awaits_since = ticket.is_awaited.then_some(self.now);
+            }
+            _ => peer.link.announce(),
+        }
         peer.notify(self.now);
         self.check_copy(outcome);
+    }
+
+    /// Lets every peer hear of its receipts.
+    pub fn announce(&mut self) {
+        self.peers
+            .values_mut()
+            .for_each(|peer| peer.link.announce());
+    }
+
+    /// The same, but for peers that poll for the receipt of a write, which the program is likely to
+    /// answer with one of its own.
+    pub fn announce_unawaited(&mut self) {
+        let peers = self
+            .peers
+            .values_mut()
+            .filter(|peer| peer.awaits_since.is_none());
+        peers.for_each(|peer| peer.link.announce());
     }
 
     pub(super) fn send_request(&mut self, qp: u32, request: &Request<Self>) -> Sent {
@@ -157,12 +166,17 @@ impl Wire {
             return Sent::At(self.now);
         };
         let connection = pair.connection;
+        let is_awaited = matches!(request.operation, Operation::Write(_))
+            && pair.habit.polls_for_answers()
+            && !pair.awaits_receipt();
+        let follows_a_rider = pair.unanswered[Way::Riding as usize] > 0;
         let ticket = |way| {
             let bytes = if way == Way::Landed { 0 } else { request.len };
             Ticket {
                 connection,
                 way,
                 bytes,
+                is_awaited,
             }
         };
         let message = |way| Message {
@@ -182,18 +196,22 @@ impl Wire {
             }
             _ => None,
         };
-        let is_next =
-            pair.unanswered[Way::Behind as usize] + pair.unanswered[Way::Linked as usize] == 0;
-        let landed = (direct.as_ref().filter(|_| is_next)).and_then(|(place, sources)| {
-            peer.land(self.shared, message(Way::Landed), place, sources)
-        });
+        let is_next = pair.unanswered.iter().sum::<u32>() == pair.unanswered[Way::Landed as usize];
+        let rides =
+            request.len <= SHORT_BYTES && peer.is_listening(self.now) && !pair.habit.sends_bursts;
+        let landed =
+            (direct.as_ref().filter(|_| is_next && !rides)).and_then(|(place, sources)| {
+                peer.land(self.shared, message(Way::Landed), place, sources)
+            });
         let way = match (landed, &direct) {
             (Some(_), _) => Way::Landed,
+            (None, Some(_)) if is_next && rides => Way::Riding,
             (None, Some(_)) => Way::Behind,
             (None, None) => Way::Linked,
         };
         pair.unanswered[way as usize] += 1;
         peer.unanswered_bytes += ticket(way).bytes;
+        pair.habit.sends_bursts |= follows_a_rider;
         pair.held = pair.should_hold(peer);
         let sent = if pair.held {
             Sent::Later
@@ -206,6 +224,9 @@ impl Wire {
                 peer.notify(self.now);
                 outcome.unwrap_or_else(|errno| self.report_failed_landing(errno, request));
             }
+        }
+        if follows_a_rider {
+            self.peers[&route.member].member.ring();
         }
         sent
     }
@@ -240,7 +261,7 @@ impl Wire {
         let Some(peer) = self.peers.get_mut(&from) else {
             return false;
         };
-        peer.unanswered_bytes -= ticket.bytes;
+        peer.unanswered_bytes = peer.unanswered_bytes.saturating_sub(ticket.bytes);
         let pair = self
             .pairs
             .get_mut(&qp)
@@ -249,6 +270,7 @@ impl Wire {
             return false;
         };
         pair.unanswered[ticket.way as usize] -= 1;
+        pair.habit.on_receipt(self.is_polling);
         if !matches!(answer, Some(Answer::Done | Answer::Data(()))) {
             // This request will be repeated, and no later one may land before it.
             pair.windows.clear();
