@@ -43,7 +43,9 @@ def timed(command: list[str], folder: Path) -> Timed:
         return usage.ru_utime + usage.ru_stime
 
     wall_before, cpu_before = time.monotonic(), cpu_s()
-    done = subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True)
+    done = subprocess.run(command, cwd=folder, check=False, capture_output=True, text=True)
+    if done.returncode != 0:
+        raise SystemExit(f"{' '.join(command)} failed:\n{done.stderr}")
     return Timed(time.monotonic() - wall_before, cpu_s() - cpu_before, done.stdout)
 
 
