@@ -106,6 +106,18 @@ fn what_a_topology_file_lacks_is_assumed_aloud(
 }
 
 #[rstest]
+fn both_functions_of_a_card_are_measured(folder: Folder) {
+    let ports = r#"<net name="mlx5_0" dev="0" port="1"/><net name="mlx5_1" dev="1" port="2"/>"#;
+    let card = format!(r#"<pci busid="0000:01:00.0" class="0x020700"><nic>{ports}</nic></pci>"#);
+    folder.write(
+        "card.xml",
+        &format!(r#"<system version="1"><cpu numaid="0">{card}</cpu></system>"#),
+    );
+    let run = folder.run_file(0, "bench pairs --sim card.xml");
+    assert_eq!(run.results[0].pairs.len(), 4);
+}
+
+#[rstest]
 fn a_broken_topology_file_is_refused_with_its_line(folder: Folder) {
     folder.write(
         "broken.xml",

@@ -53,10 +53,19 @@ pub(super) fn install(hardware: &mut Hardware, file: Topology, text: &str) {
     let mut builder = TopologyBuilder::from(file.clone());
     complete_gpus(hardware, &file, &mut builder);
     complete_nics(hardware, &file, &mut builder);
+    number_ports(&file, &mut builder);
     let topology = builder.build();
     describe_pcie(hardware, &topology);
     hardware.topology = Arc::new(topology);
     hardware.machine.text = Some(text.into());
+}
+
+/// NCCL counts a card's second function as port 2, where verbs has a second device with one port.
+fn number_ports(file: &Topology, builder: &mut TopologyBuilder) {
+    for (index, nic) in file.nics().iter().enumerate() {
+        let earlier = file.nics()[..index].iter().filter(|it| it.name == nic.name);
+        builder.nic_mut(index).port = (earlier.count() as u8).saturating_add(1);
+    }
 }
 
 fn host_bridges(topology: &Topology) -> Vec<VertexId> {
