@@ -124,7 +124,12 @@ pub fn bandwidth<B: Backend>(cx: &mut Context<'_, B>, verb: Verb) -> Result<()> 
             gb_per_s,
             wrong: Some(wrong),
             iterations: Some(iterations),
-            samples_us: timed.samples_us(),
+            // In virtual time, batches differ only by when the completions were polled.
+            samples_us: if cx.simulated {
+                Vec::new()
+            } else {
+                timed.samples_us()
+            },
             bottleneck,
             ..own
         });
