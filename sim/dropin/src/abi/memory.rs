@@ -110,7 +110,8 @@ impl Call<'_> {
             .registry
             .lock()
             .remove(&(whole.address, self.id() as u32));
-        if forwarding.get().is_none() && whole.check().is_err() {
+        // A cache that compares buffer ids may keep freed GPU memory's region (G5): only a use is wrong.
+        if !whole.on_gpu() && forwarding.get().is_none() && whole.check().is_err() {
             let (wire, len) = (&mut self.state.wire, whole.len as u64);
             let last = ("it is deregistered", wire.origin());
             wire.report(freed_while_registered(
