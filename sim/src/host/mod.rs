@@ -62,10 +62,15 @@ impl SimHost {
     /// Starts a call that moves `bytes` of memory.
     #[track_caller]
     fn touch(&self, name: &'static str, bytes: u64) -> Guard<'_> {
+        self.touch_as(Tempo::Works, name, bytes)
+    }
+
+    #[track_caller]
+    fn touch_as(&self, tempo: Tempo, name: &'static str, bytes: u64) -> Guard<'_> {
         let cost = |world: &World| {
             cheap(world) + transfer_time(bytes, world.cluster.host().memory_bytes_per_s)
         };
-        self.0.call(name, Tempo::Works, cost)
+        self.0.call(name, tempo, cost)
     }
 
     /// Starts a system call. A fault makes it fail with `injected`.
@@ -299,7 +304,12 @@ impl Host for SimHost {
 
     #[track_caller]
     unsafe fn open_view(&self, span: Span, mode: ViewMode) -> RawView {
-        self.touch("a view", span.len)
+        // A loop that offers the same bytes to a full socket is waiting, not working.
+        let tempo = match mode {
+            ViewMode::Read => Tempo::Looks,
+            ViewMode::Write => Tempo::Works,
+        };
+        self.touch_as(tempo, "a view", span.len)
             .open_view(self.process(), span, mode)
     }
 

@@ -100,7 +100,11 @@ pub(super) enum Frame {
     /// The listener admits this many more connections that show the ticket.
     PipesInvited { ticket: u128, count: u8 },
     /// The first and only frame of such a connection.
-    Pipe { from: PeerId, ticket: u128, pipe: u8 },
+    Pipe {
+        from: PeerId,
+        ticket: u128,
+        pipe: u8,
+    },
     /// The listener has admitted it.
     PipeReady { pipe: u8 },
     /// The next `len` bytes of a pipe are for a landing.
