@@ -125,8 +125,8 @@ impl Ticket {
             }
         };
         match reply {
-            // SAFETY: the kernel made the descriptor for this process just now.
             Some(ControlMessageOwned::ScmRights(fds)) => {
+                // SAFETY: the kernel made the descriptor for this process just now.
                 Ok(unsafe { OwnedFd::from_raw_fd(fds[0]) })
             }
             _ => Err(io::Error::new(

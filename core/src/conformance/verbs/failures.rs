@@ -191,9 +191,11 @@ fn an_unprotected_receive_fails_both_sides<B: Backend>(rig: &Rig<B>) -> Check {
     Ok(())
 }
 
-/// Each one-sided operation on 8 bytes, with the right that it needs.
-fn one_sided<B: Backend>(rig: &Rig<B>) -> Vec<(Access, fn(Remote) -> Operation)> {
-    let mut operations: Vec<(Access, fn(Remote) -> Operation)> = vec![
+/// An operation on 8 bytes, and the right that it needs.
+type OneSided = (Access, fn(Remote) -> Operation);
+
+fn one_sided<B: Backend>(rig: &Rig<B>) -> Vec<OneSided> {
+    let mut operations: Vec<OneSided> = vec![
         (Access::REMOTE_WRITE, Operation::Write),
         (Access::REMOTE_READ, Operation::Read),
     ];

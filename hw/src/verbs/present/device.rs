@@ -194,23 +194,14 @@ impl Device {
         let mut entries = Vec::new();
         for index in (0..=u8::MAX).take(self.raw_port(errors, port)?.gid_tbl_len as usize) {
             let mut raw = ibv_gid_entry::default();
-            // SAFETY: the handle is live, the size is the entry's, and a GID is any 16 bytes.
-            let gid = match unsafe {
-                query(
-                    self.as_raw(),
-                    port.into(),
-                    index.into(),
-                    &mut raw,
-                    0,
-                    size_of_val(&raw),
-                )
-            } {
+            let size = size_of_val(&raw);
+            // SAFETY: the handle is live, and the size is the entry's.
+            match unsafe { query(self.as_raw(), port.into(), index.into(), &mut raw, 0, size) } {
                 libc::ENODATA => continue,
-                // SAFETY: as above.
-                status => errors
-                    .status("ibv_query_gid_ex", status)
-                    .map(|()| Gid(unsafe { raw.gid.raw }))?,
-            };
+                status => errors.status("ibv_query_gid_ex", status)?,
+            }
+            // SAFETY: a GID is any 16 bytes.
+            let gid = Gid(unsafe { raw.gid.raw });
             let kind = match raw.gid_type {
                 IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
                 IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
