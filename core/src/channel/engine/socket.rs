@@ -51,6 +51,8 @@ pub(super) struct Connection<B: Backend> {
     pub streaming: Option<Streaming>,
     /// Whether sending has failed. Reading then tells why, after the peer's last frames.
     mute: bool,
+    /// Whether reading has failed.
+    has_failed: bool,
 }
 
 impl<B: Backend> Connection<B> {
@@ -64,6 +66,7 @@ impl<B: Backend> Connection<B> {
             sent: 0,
             streaming: None,
             mute: false,
+            has_failed: false,
         }
     }
 
@@ -128,6 +131,7 @@ impl<B: Backend> Engine<B> {
             let len = match received {
                 Ok(None) => return,
                 Ok(Some(0)) => return self.socket_ended(peer, None),
+                Err(error) if self.doubts(peer, &error) => continue,
                 Err(error) => return self.socket_ended(peer, Some(error)),
                 Ok(Some(len)) => len as u64,
             };
@@ -191,6 +195,18 @@ impl<B: Backend> Engine<B> {
             }
         }
         Ok(true)
+    }
+
+    /// Ends the channel at a first error, and says so. Only the next `recv` shows whether the peer
+    /// is gone: it may still be copying from this side's memory.
+    fn doubts(&mut self, peer: PeerIndex, error: &DeviceError) -> bool {
+        let open = self.peers[peer].is_open();
+        let is_first = |it: &mut Connection<B>| !std::mem::replace(&mut it.has_failed, true);
+        let first = open && self.connection(peer).is_some_and(is_first);
+        if first {
+            self.lose(peer, format!("its connection broke: {}", error.cause()));
+        }
+        first
     }
 
     fn socket_ended(&mut self, peer: PeerIndex, error: Option<DeviceError>) {
