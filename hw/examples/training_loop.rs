@@ -1,14 +1,17 @@
 //! A thousand steps of kernel, all-reduce, kernel, with one synchronisation at the end.
+//! The steps take turns on the streams, and their buffers keep them in order. More streams than
+//! CUDA has queues show the limit that `docs/collectives.md` describes.
 //!
 //! ```text
-//! mpirun -n 2 target/release/examples/training_loop [ELEMENTS] [LANE]
+//! mpirun -n 2 target/release/examples/training_loop [ELEMENTS] [STREAMS] [LANE]
 //! ```
 
 use std::error::Error;
+use std::num::NonZeroUsize;
 
 use gdrkit::collective::{Communicator, Config, Op};
 use gdrkit::job::{Job, Settings};
-use gdrkit::memory::{Buffer, Stream};
+use gdrkit::memory::{Buffer, Intent, Stream};
 use gdrkit::prelude::*;
 use gdrkit::{DataType, Pattern, ReduceOp, Reduction};
 use gdrkit_hw::Hardware;
@@ -19,6 +22,7 @@ const ADD: Reduction = Reduction::new(DataType::U64, ReduceOp::Sum);
 fn main() -> Result<(), Box<dyn Error>> {
     let mut arguments = std::env::args().skip(1);
     let elements: u64 = arguments.next().map_or(Ok(1 << 16), |it| it.parse())?;
+    let streams: NonZeroUsize = arguments.next().as_deref().unwrap_or("1").parse()?;
     let backend = Hardware::new();
     let job = Job::join(backend.host(), &Settings::default())?;
     let gpu = job.local_rank() % backend.gpu().devices()?.len();
@@ -26,21 +30,22 @@ fn main() -> Result<(), Box<dyn Error>> {
     config.channel.lane = arguments.next().map(|it| it.parse()).transpose()?;
     let mut world = Communicator::new(&backend, &job, config)?;
 
-    let stream = Stream::new(&backend, gpu)?;
+    let streams = (0..streams.get()).map(|_| Stream::new(&backend, gpu));
+    let streams = streams.collect::<Result<Vec<_>, _>>()?;
     let filled = |word: u64| -> Result<_, Box<dyn Error>> {
         let mut buffer = Buffer::gpu(&backend, gpu, 8 * elements)?;
-        stream.fill(&mut buffer, &Pattern::new(&word.to_le_bytes())?)?;
+        buffer.fill(&Pattern::new(&word.to_le_bytes())?)?;
         Ok(buffer)
     };
     let (batch, mut gradients, mut weights) =
         (filled(job.rank() as u64 + 1)?, filled(0)?, filled(0)?);
     let start = backend.host().now();
-    for _ in 0..STEPS {
+    for stream in streams.iter().cycle().take(STEPS) {
         stream.reduce(&mut gradients, &batch, ADD)?;
-        world.all_reduce(&mut gradients, DataType::U64, Op::Sum, &stream)?;
+        world.all_reduce(&mut gradients, DataType::U64, Op::Sum, stream)?;
         stream.reduce(&mut weights, &gradients, ADD)?;
     }
-    stream.synchronize()?;
+    weights.wait(Intent::Read)?;
     world.synchronize()?;
     let time = backend.host().now() - start;
 

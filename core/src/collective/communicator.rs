@@ -1,6 +1,6 @@
 //! A group of ranks: making it, splitting it and ending it.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use super::{Algorithm, Cause, Config, Fault, Operation, Result};
 use crate::channel::{Counters, Endpoint, Lane, LaneChoice};
 use crate::digest::digest;
 use crate::job::{Job, Layout};
-use crate::memory::{Buffer, MemoryKind, StreamId};
+use crate::memory::{Buffer, MemoryKind};
 use crate::workspace::{Workspace, WorkspaceError};
 use crate::{Backend, Host};
 
@@ -28,7 +28,8 @@ const LEAST_SCRATCH_BYTES_PER_RANK: u64 = 4 << 10;
 /// Every operation takes a stream, or `None`. With a stream it returns at once, starts when the
 /// stream reaches it, and holds the stream's later work until it has ended. With `None` it waits for
 /// earlier work on its buffers, and returns when it has ended. The operations of one communicator
-/// run in the order of their calls; those of different ones run side by side.
+/// run in the order of their calls; those of different ones run side by side. A held stream blocks
+/// one of CUDA's few hardware queues: see "Streams" in `docs/collectives.md` before using many.
 ///
 /// # Failure
 /// A call with wrong arguments is refused and changes nothing. Any other error ends this
@@ -47,8 +48,6 @@ pub struct Communicator<B: Backend> {
     pub(super) tickets: u64,
     /// How many of them every rank takes part in.
     pub(super) collectives: u64,
-    /// The streams of the latest operations, the oldest first, each with its last ticket.
-    pub(super) held: VecDeque<(StreamId, u64)>,
     /// Whether [`prepare`](Self::prepare) is running.
     pub(super) is_preparing: bool,
     pub(super) memory: Memory<B>,
@@ -173,7 +172,6 @@ impl<B: Backend> Communicator<B> {
             ledger,
             tickets: 0,
             collectives: 0,
-            held: VecDeque::new(),
             is_preparing: false,
             memory,
             family,

@@ -18,10 +18,6 @@ use crate::digest::digest;
 use crate::memory::{Buffer, Fence, Intent, MemoryError, MemoryKind, Stream};
 use crate::{Backend, Gpu};
 
-/// Each held stream blocks one of the GPU's queues, of which CUDA has 8 by default. The engine's own
-/// streams need the others (S13).
-const MOST_HELD_STREAMS: usize = 2;
-
 /// An operation's buffers. Its schedule numbers them in this order, the written ones last.
 pub(super) struct Operands<'a, B: Backend> {
     read: SmallVec<[&'a Buffer<B>; 1]>,
@@ -57,9 +53,6 @@ impl<B: Backend> Communicator<B> {
         self.admit(&mut operands, stream)
             .map_err(|cause| self.refuse(origin, cause))?;
         let ticket = self.tickets + 1;
-        if let Some(stream) = stream {
-            self.make_room_for(stream, ticket);
-        }
         let fence = self
             .order_after_earlier_work(&operands, stream, ticket)
             .map_err(|cause| self.refuse(origin, cause))?;
@@ -158,18 +151,6 @@ impl<B: Backend> Communicator<B> {
         let rejoined = self.gpu_memory_mut().detour.join(staged);
         rejoined.expect("the part lies just before the rest");
         work
-    }
-
-    /// Waits until few enough other streams are held.
-    #[track_caller]
-    fn make_room_for(&mut self, stream: &Stream<B>, ticket: u64) {
-        self.held.retain(|&(other, _)| other != stream.id());
-        if self.held.len() == MOST_HELD_STREAMS
-            && let Some((_, last)) = self.held.pop_front()
-        {
-            self.ledger.wait(last.min(self.tickets));
-        }
-        self.held.push_back((stream.id(), ticket));
     }
 
     /// The error of a call that was not enqueued. If a device has failed, the other ranks are told.

@@ -13,7 +13,9 @@ use crate::on_threads;
 
 fn world(backend: &Hardware, settings: &Settings, lane: Lane) -> Communicator<Hardware> {
     let job = Job::join(backend.host(), settings).unwrap();
-    Communicator::new(backend, &job, Config::for_host().lane(lane)).unwrap()
+    let mut config = Config::for_host().lane(lane);
+    config.tcp_threads = Some(2);
+    Communicator::new(backend, &job, config).unwrap()
 }
 
 #[rstest]

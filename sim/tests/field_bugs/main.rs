@@ -6,6 +6,7 @@
 #[path = "../lab/mod.rs"]
 mod lab;
 
+mod collectives;
 mod environment;
 mod legal;
 mod lifetimes;

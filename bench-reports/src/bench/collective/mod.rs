@@ -126,9 +126,7 @@ impl<B: Backend> Runner<B> {
             with_part(output, 0, payload.output_bytes, |output| {
                 input.fill(&payload.input)?;
                 output.fill(&Pattern::byte(POISON))?;
-                if cx.options.warmup == Some(0) {
-                    self.connect(case, input, output)?;
-                }
+                self.connect(case, input, output)?;
                 let point =
                     cx.measure(bytes, |count| self.time(case, Some(input), output, count))?;
                 Ok((point, payload.wrong_in(output)?))
@@ -166,8 +164,7 @@ impl<B: Backend> Runner<B> {
         })
     }
 
-    /// Opens the connections that the operation needs, so that even with no warm-up its time is
-    /// that of its data.
+    /// Opens the connections that the operation needs, before the ranks are brought into step.
     fn connect(&mut self, case: &Case, input: &Buffer<B>, output: &mut Buffer<B>) -> Result<()> {
         let enqueue = |world: &mut _| case.enqueue(world, Buffers::Apart(input, output), None);
         Ok(self.world.prepare(enqueue)?)

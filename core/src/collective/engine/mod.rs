@@ -141,7 +141,9 @@ impl<B: Backend> Engine<B> {
             .listen(job.address())
             .token(job.secret())
             .flush_for_waiting_work()
-            .timeout(timeout);
+            .timeout(timeout)
+            // A broken link is then named before the ranks that wait behind it time out.
+            .peer_timeout(config.channel.peer_timeout.min(timeout / 2));
         let endpoint = Endpoint::new(backend, channel.clone());
         Ok(Self {
             backend: backend.clone(),
@@ -169,6 +171,8 @@ impl<B: Backend> Engine<B> {
     pub fn hire_porters(&mut self, count: usize, gpu: Option<usize>) -> Result<(), Cause> {
         let mut settings = self.settings.clone();
         settings.gpu = gpu;
+        // A stripe needs no further threads.
+        settings.tcp_connections = 0;
         self.porters = Porters::start(&self.backend, &settings, count)?;
         Ok(())
     }
