@@ -297,7 +297,11 @@ impl<H: Host> Overlay<H> {
     /// Whether every socket has taken all that was queued for it.
     pub fn flush(&mut self) -> bool {
         let links = self.neighbours.iter_mut().filter_map(|it| it.link.as_mut());
-        links.fold(true, |all, link| link.flush(&self.host) && all)
+        links
+            .map(|link| link.flush(&self.host))
+            .filter(|&is_flushed| !is_flushed)
+            .count()
+            == 0
     }
 
     /// Opens a mailbox that has the same number on all ranks, if each opens it before one round.

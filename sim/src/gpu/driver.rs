@@ -111,7 +111,8 @@ impl Caller {
         let act = world.act(id, &world.gpus.streams[id].ops[0]);
         let outcome = match closure {
             Closure::HostFunction(function) => {
-                Ok(self.run_host_function(world, id, &act, function))
+                self.run_host_function(world, id, &act, function);
+                Ok(())
             }
             Closure::Compute {
                 inputs,

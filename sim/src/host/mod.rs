@@ -217,10 +217,10 @@ impl Host for SimHost {
     #[track_caller]
     unsafe fn free(&self, span: Span) -> Result<()> {
         let mut world = self.0.release_call(("free", "munmap"), system_call);
-        match world.mapping_to_free(self.process(), span.ptr, &[Source::Host]) {
-            Some(mapping) => Ok(world.free(&mapping, false)),
-            None => Err(self.0.error(&world, Errno::EINVAL)),
-        }
+        let mapping = world.mapping_to_free(self.process(), span.ptr, &[Source::Host]);
+        let mapping = mapping.ok_or_else(|| self.0.error(&world, Errno::EINVAL))?;
+        world.free(&mapping, false);
+        Ok(())
     }
 
     #[track_caller]

@@ -62,10 +62,11 @@ impl<E: Environment> Stop<E> {
         Self::fault(Status::RemoteInvalidRequest, failed_request::<E>(summary))
     }
 
-    fn with_receive(statuses: (Status, Status), why: Denial<E>, receive: Receive<E>) -> Self {
+    fn with_receive(statuses: (Status, Status), mut why: Denial<E>, receive: Receive<E>) -> Self {
+        *why = why.with("the receive was posted", receive.origin);
         Self::Fault {
             status: statuses.0,
-            why: Box::new(why.with("the receive was posted", receive.origin)),
+            why,
             receive: Some(Box::new((receive, statuses.1))),
         }
     }

@@ -476,7 +476,8 @@ impl Verbs for SimVerbs {
             world.cluster.nic().post
         })?;
         self.ask(&mut world, &cq.node, |model, world| {
-            Ok(model.arm(world, cq.id, solicited_only))
+            model.arm(world, cq.id, solicited_only);
+            Ok(())
         })
     }
 

@@ -72,7 +72,10 @@ impl Caller {
     /// Destroys an object within the call in progress, unless it has children (V41).
     pub(super) fn destroy(&self, mut world: Guard<'_>, mut node: Arc<Node>) -> Result<()> {
         let outcome = match Arc::get_mut(&mut node) {
-            Some(node) => Ok(node.handle.release_in(&mut world)),
+            Some(node) => {
+                node.handle.release_in(&mut world);
+                Ok(())
+            }
             None => {
                 let (device, object) = world.network.objects[node.handle.id];
                 let refusal = world

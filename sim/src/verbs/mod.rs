@@ -45,6 +45,9 @@ struct OpenDevice {
     cq_numbers: FxHashMap<usize, u64>,
 }
 
+/// The lanes that have written a GPU's memory, each with its port.
+type Writers = Vec<(usize, Weak<Lane>)>;
+
 /// The NICs' side of the world.
 #[derive(Default)]
 pub(crate) struct Network {
@@ -58,8 +61,8 @@ pub(crate) struct Network {
     port_ids: BTreeMap<(usize, usize), usize>,
     ports: Vec<Port>,
     packets: Slab<InFlight>,
-    /// The lanes that have written each GPU's memory, by node and GPU, with their NICs.
-    gpu_writers: FxHashMap<(usize, usize), Vec<(usize, Weak<Lane>)>>,
+    /// By node and GPU.
+    gpu_writers: FxHashMap<(usize, usize), Writers>,
     /// The request that is being posted, and when.
     posting: (dma::Note, Picos),
     has_progressed: bool,

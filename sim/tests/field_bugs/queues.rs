@@ -287,7 +287,8 @@ fn run_a_ring_past_32_bits(lab: &Lab, in_flight: fn(u32, u32) -> i64) {
             lab.complete(1);
             done = done.wrapping_add(1);
         }
-        lab.host.poll_until(Time::NEVER, || (posted == done).then_some(()));
+        lab.host
+            .poll_until(Time::NEVER, || (posted == done).then_some(()));
     }
 }
 

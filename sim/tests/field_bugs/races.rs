@@ -286,7 +286,10 @@ fn two_rounds_in_one_slot(lab: &Lab, credit: Credit) {
             (Credit::Never, _) => {}
             (_, true) => lab.hear(),
             (Credit::AtLaunch, false) => lab.tell(()),
-            (Credit::AfterKernel, false) => lab.tell(lab.sync(&stream)),
+            (Credit::AfterKernel, false) => {
+                lab.sync(&stream);
+                lab.tell(());
+            }
         }
     }
 }

@@ -33,6 +33,10 @@ pub(super) struct Schedule {
     depth: usize,
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "an operation has one, already on the heap"
+)]
 enum Source {
     Plan(Plan),
     /// Rounds that the caller's own lists determine.
