@@ -14,10 +14,7 @@ use gdrkit_hw::Hardware;
 use gdrkit_sim::{Cluster, Sim};
 
 fn memory(backend: &Hardware) -> MemoryKind {
-    backend
-        .gpu()
-        .devices()
-        .map_or(MemoryKind::Host, |_| MemoryKind::Gpu(0))
+    backend.gpu().devices().map_or(MemoryKind::Host, |_| MemoryKind::Gpu(0))
 }
 
 fn interfaces(criterion: &mut Criterion) {
@@ -38,9 +35,7 @@ fn interfaces(criterion: &mut Criterion) {
     }
     let manager = Manager::new(&backend, config.clone());
     let _current = manager.enter("current").unwrap();
-    group.bench_function("manager", |b| {
-        b.iter(|| drop(manager.alloc(black_box(4096))))
-    });
+    group.bench_function("manager", |b| b.iter(|| drop(manager.alloc(black_box(4096)))));
     let ring = Config {
         reset: Reset::Ring,
         allocation: Allocation::Strict,
@@ -48,9 +43,7 @@ fn interfaces(criterion: &mut Criterion) {
         ..Config::nd4j(config.memory)
     };
     let ring = Workspace::new(&backend, ring).unwrap();
-    group.bench_function("ring cycle", |b| {
-        b.iter(|| drop(ring.enter().alloc(black_box(4096))))
-    });
+    group.bench_function("ring cycle", |b| b.iter(|| drop(ring.enter().alloc(black_box(4096)))));
     if let Ok(stream) = Stream::new(&backend, 0) {
         let allocator = AddressAllocator::new(&backend, "addresses", config).unwrap();
         let pair = || allocator.free(allocator.alloc(&stream, black_box(4096))?.address());
@@ -64,18 +57,13 @@ fn live_blocks(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("workspace live blocks");
     for victim in ["recent", "oldest", "random"] {
         for count in [1_000, 10_000, 100_000, 1_000_000] {
-            let config = Config {
-                initial_bytes: 1280 * count as u64,
-                ..Config::on(memory(&backend))
-            };
-            let (workspace, mut random) = (
-                Workspace::new(&backend, config).unwrap(),
-                fastrand::Rng::with_seed(1),
-            );
+            let config =
+                Config { initial_bytes: 1280 * count as u64, ..Config::on(memory(&backend)) };
+            let (workspace, mut random) =
+                (Workspace::new(&backend, config).unwrap(), fastrand::Rng::with_seed(1));
             let scope = workspace.enter();
-            let mut live: Vec<_> = (0..count)
-                .map(|_| scope.alloc(256 * random.u64(1..=8)).ok())
-                .collect();
+            let mut live: Vec<_> =
+                (0..count).map(|_| scope.alloc(256 * random.u64(1..=8)).ok()).collect();
             let mut oldest = (0..count).cycle();
             group.bench_function(BenchmarkId::new(victim, count), |b| {
                 b.iter(|| {
@@ -112,11 +100,7 @@ fn time_to_plan(count: usize, life: usize) -> Duration {
             start.elapsed()
         };
         let times: Vec<Duration> = (0..3).map(step).collect();
-        assert_eq!(
-            scope.stats().planned_steps,
-            1,
-            "the second step's end makes the plan"
-        );
+        assert_eq!(scope.stats().planned_steps, 1, "the second step's end makes the plan");
         times[1]
     })[0]
 }
@@ -124,12 +108,7 @@ fn time_to_plan(count: usize, life: usize) -> Duration {
 fn planning(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("workspace plan");
     group.sample_size(10).sampling_mode(SamplingMode::Flat);
-    for (count, life) in [
-        (1_000, 1_000),
-        (10_000, 10_000),
-        (100_000, 100),
-        (100_000, 100_000),
-    ] {
+    for (count, life) in [(1_000, 1_000), (10_000, 10_000), (100_000, 100), (100_000, 100_000)] {
         group.bench_function(format!("{count} allocations, living up to {life}"), |b| {
             b.iter_custom(|runs| (0..runs).map(|_| time_to_plan(count, life)).sum());
         });

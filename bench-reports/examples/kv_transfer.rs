@@ -108,10 +108,7 @@ impl<B: Backend> Worker<B> {
         let mut pool = (self.endpoint).expose(scope.alloc(POOL_BYTES)?, Rights::Write)?;
         // After a while, the free pages of a pool lie anywhere.
         let free_pages = (0..PROMPT_PAGES).map(|position| position * 37 % POOL_PAGES);
-        let request = Request {
-            pool: pool.descriptor(),
-            pages: free_pages.collect(),
-        };
+        let request = Request { pool: pool.descriptor(), pages: free_pages.collect() };
         self.channel.notify(&serde_json::to_vec(&request)?)?;
         for layer in 0..LAYERS {
             // Pages land in any order, on any rail, so they are counted.
@@ -153,10 +150,7 @@ fn run<B: Backend>(backend: &B, args: &Args) -> Result<Option<String>> {
         true => worker.prefill()?,
         false => worker.decode()?,
     }
-    let (bytes, lanes) = (
-        worker.endpoint.counters().bytes_sent,
-        worker.channel.lanes(),
-    );
+    let (bytes, lanes) = (worker.endpoint.counters().bytes_sent, worker.channel.lanes());
     // Prefill reports only once decode has checked every page.
     drop(worker);
     job.barrier()?;

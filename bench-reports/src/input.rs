@@ -23,11 +23,8 @@ pub fn read_text(path: &Path) -> Result<String> {
 
 /// The bytes of a file, or of standard input for `-`, up to the same limit.
 pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
-    let source: Box<dyn Read> = if path == Path::new("-") {
-        Box::new(io::stdin())
-    } else {
-        Box::new(File::open(path)?)
-    };
+    let source: Box<dyn Read> =
+        if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
     let mut bytes = Vec::new();
     source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(

@@ -44,24 +44,15 @@ pub fn print_beside(file: Option<&Path>, text: impl Display) {
 
 /// Fails if [`write`] could not write `path`. Call it before any long work; it changes nothing.
 pub fn check_writable(path: &Path) -> Result<()> {
-    Sink::open(path)
-        .map(drop)
-        .with_context(|| cannot_write(path))
+    Sink::open(path).map(drop).with_context(|| cannot_write(path))
 }
 
 /// Fails if one of `files` cannot be written, or would overwrite another of them or an input.
 pub fn check_all(files: &[&Path], inputs: &[impl AsRef<Path>]) -> Result<()> {
-    let inputs: Vec<_> = inputs
-        .iter()
-        .filter_map(|path| fs::canonicalize(path).ok())
-        .collect();
+    let inputs: Vec<_> = inputs.iter().filter_map(|path| fs::canonicalize(path).ok()).collect();
     for (index, file) in files.iter().enumerate() {
         check_writable(file)?;
-        ensure!(
-            !files[..index].contains(file),
-            "{}: two outputs name it",
-            cannot_write(file)
-        );
+        ensure!(!files[..index].contains(file), "{}: two outputs name it", cannot_write(file));
         ensure!(
             !fs::canonicalize(file).is_ok_and(|file| file.is_file() && inputs.contains(&file)),
             "{}: it is also an input",
@@ -122,10 +113,7 @@ impl Outputs {
     /// Writes `json` and `page`, each if it was asked for, and even if the other fails.
     pub fn write_with(&self, json: &impl Serialize, page: impl FnOnce() -> String) -> Result<()> {
         let json = self.json.iter().try_for_each(|path| write_json(path, json));
-        let html = self
-            .html
-            .as_ref()
-            .map_or(Ok(()), |path| write(path, &page()));
+        let html = self.html.as_ref().map_or(Ok(()), |path| write(path, &page()));
         json.and(html)
     }
 }

@@ -17,8 +17,7 @@ pub struct Entry<'a> {
 impl<'a> Entry<'a> {
     /// Every result of `runs`, in order.
     pub fn all(runs: &'a [Run]) -> impl Iterator<Item = Self> {
-        runs.iter()
-            .flat_map(|run| run.results.iter().map(move |result| Self { run, result }))
+        runs.iter().flat_map(|run| run.results.iter().map(move |result| Self { run, result }))
     }
 
     /// Whether the result failed, or fell short of what was expected.
@@ -51,19 +50,11 @@ impl<'a> Series<'a> {
         let mut all: Vec<Self> = Vec::new();
         let mut indices = BTreeMap::new();
         for entry @ Entry { run, result } in Entry::all(runs) {
-            let key = (
-                run.tool,
-                run.simulated,
-                &run.cluster,
-                &result.place,
-                result.identity(),
-            );
+            let key = (run.tool, run.simulated, &run.cluster, &result.place, result.identity());
             let index = *indices.entry(key).or_insert(all.len());
             match all.get_mut(index) {
                 Some(series) => series.history.push(entry),
-                None => all.push(Self {
-                    history: vec![entry],
-                }),
+                None => all.push(Self { history: vec![entry] }),
             }
         }
         all
@@ -87,24 +78,12 @@ impl<'a> Series<'a> {
         let trend = |name: String, unit, value: &dyn Fn(&Measurement) -> Option<f64>| Trend {
             name,
             unit,
-            values: self
-                .history
-                .iter()
-                .map(|entry| value(entry.result))
-                .collect(),
+            values: self.history.iter().map(|entry| value(entry.result)).collect(),
         };
         let at = |name: &str, bytes: u64, unit, value: fn(&Point) -> f64| {
-            trend(
-                format!("{name} at {}", size::format(bytes)),
-                unit,
-                &|result| {
-                    result
-                        .points
-                        .iter()
-                        .find(|point| point.bytes == bytes)
-                        .map(value)
-                },
-            )
+            trend(format!("{name} at {}", size::format(bytes)), unit, &|result| {
+                result.points.iter().find(|point| point.bytes == bytes).map(value)
+            })
         };
         match (self.latest().result.kind(), self.common_sizes()) {
             (Kind::Allocator, _) => vec![
@@ -116,19 +95,11 @@ impl<'a> Series<'a> {
                 }),
             ],
             (Kind::Pairs, _) => vec![
-                trend("Median pair".into(), "GB/s", &|result| {
-                    pair_quantile(result, 0.5)
-                }),
-                trend("Slowest pair".into(), "GB/s", &|result| {
-                    pair_quantile(result, 0.0)
-                }),
+                trend("Median pair".into(), "GB/s", &|result| pair_quantile(result, 0.5)),
+                trend("Slowest pair".into(), "GB/s", &|result| pair_quantile(result, 0.0)),
             ],
             (kind, Some((smallest, largest))) => {
-                let rate = if kind == Kind::Collective {
-                    "Bus bandwidth"
-                } else {
-                    "Bandwidth"
-                };
+                let rate = if kind == Kind::Collective { "Bus bandwidth" } else { "Bandwidth" };
                 vec![
                     at(rate, largest, "GB/s", Point::rate_gb_per_s),
                     at("Time", smallest, "µs", |point| point.time_us),
@@ -146,10 +117,7 @@ impl<'a> Series<'a> {
         }
         let most = *runs_with.values().max()?;
         runs_with.retain(|_, runs| *runs == most);
-        Some((
-            *runs_with.first_key_value()?.0,
-            *runs_with.last_key_value()?.0,
-        ))
+        Some((*runs_with.first_key_value()?.0, *runs_with.last_key_value()?.0))
     }
 }
 

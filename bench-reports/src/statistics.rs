@@ -17,10 +17,7 @@ pub fn quantile(values: &[f64], share: f64) -> f64 {
         return f64::NAN;
     };
     let index = (last as f64 * share).round() as usize;
-    *values
-        .to_vec()
-        .select_nth_unstable_by(index, f64::total_cmp)
-        .1
+    *values.to_vec().select_nth_unstable_by(index, f64::total_cmp).1
 }
 
 /// A quantity's logarithm, and how well it is known.
@@ -36,11 +33,7 @@ pub struct Estimate {
 impl Estimate {
     /// A value that has no noise.
     pub fn exact(value: f64) -> Self {
-        Self {
-            mean: value.ln(),
-            variance: 0.0,
-            freedom: f64::INFINITY,
-        }
+        Self { mean: value.ln(), variance: 0.0, freedom: f64::INFINITY }
     }
 
     /// The quantity itself: the geometric mean of the samples that count.
@@ -63,11 +56,7 @@ impl Estimate {
         let count = kept.len() as f64;
         let mean = kept.iter().sum::<f64>() / count;
         let squares: f64 = kept.iter().map(|log| (log - mean).powi(2)).sum();
-        Some(Self {
-            mean,
-            variance: squares / (count - 1.0) / count,
-            freedom: count - 1.0,
-        })
+        Some(Self { mean, variance: squares / (count - 1.0) / count, freedom: count - 1.0 })
     }
 }
 
@@ -96,10 +85,7 @@ impl Intervals {
 
     /// `tail` is the chance that the truth lies above an interval, and also that it lies below.
     pub fn new(tail: f64) -> Self {
-        Self {
-            tail,
-            critical: [None; Self::MAX_FREEDOM + 1],
-        }
+        Self { tail, critical: [None; Self::MAX_FREEDOM + 1] }
     }
 
     /// `new / base`.
@@ -116,11 +102,7 @@ impl Intervals {
             0.0
         };
         let change = new.mean - base.mean;
-        Ratio {
-            value: change.exp(),
-            low: (change - margin).exp(),
-            high: (change + margin).exp(),
-        }
+        Ratio { value: change.exp(), low: (change - margin).exp(), high: (change + margin).exp() }
     }
 }
 
@@ -136,11 +118,7 @@ fn student(tail: f64, freedom: usize) -> f64 {
             sum += term;
             term *= cos * cos * (power + 1) as f64 / (power + 2) as f64;
         }
-        if is_odd {
-            (angle + sin * sum) / FRAC_PI_2
-        } else {
-            sin * sum
-        }
+        if is_odd { (angle + sin * sum) / FRAC_PI_2 } else { sin * sum }
     };
     let (mut low, mut high) = (0.0, FRAC_PI_2);
     for _ in 0..50 {

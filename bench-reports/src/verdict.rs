@@ -28,29 +28,18 @@ impl<'a> Verdict<'a> {
         let results = || Entry::all(runs).map(|entry| entry.result);
         let mut problems = Vec::new();
         for run in runs.iter().rev() {
-            let label = if runs.len() > 1 {
-                format!("{}: ", run.label)
-            } else {
-                String::new()
-            };
+            let label = if runs.len() > 1 { format!("{}: ", run.label) } else { String::new() };
             problems.extend(failures(run).iter().map(|text| format!("{label}{text}")));
         }
 
-        let steps = series
-            .iter()
-            .filter_map(|s| Some((s.previous()?, s.latest())));
+        let steps = series.iter().filter_map(|s| Some((s.previous()?, s.latest())));
         let options = compare::Options {
             threshold_pct: Some(compare::REAL_THRESHOLD_PCT),
             ..compare::Options::default()
         };
         let comparison = Comparison::of_pairs(steps.collect(), options);
         for benchmark in &comparison.benchmarks {
-            let worse = || {
-                benchmark
-                    .changes
-                    .iter()
-                    .filter(|c| c.outcome == Outcome::Regressed)
-            };
+            let worse = || benchmark.changes.iter().filter(|c| c.outcome == Outcome::Regressed);
             if let Some(worst) = worse().max_by(|a, b| a.ratio.value.total_cmp(&b.ratio.value)) {
                 problems.push(format!(
                     "Regression in {}: {} worse than in {}, by up to {:.1}% ({})",
@@ -77,11 +66,8 @@ impl<'a> Verdict<'a> {
             suspects: (results().filter(|result| result.kind() == Kind::Pairs))
                 .map(|result| result.suspects.len())
                 .reduce(|a, b| a + b),
-            wrong: is_verified.then(|| {
-                results()
-                    .map(Measurement::wrong)
-                    .fold(0, u64::saturating_add)
-            }),
+            wrong: is_verified
+                .then(|| results().map(Measurement::wrong).fold(0, u64::saturating_add)),
             regressions: (comparison.judged() > 0).then(|| comparison.count(Outcome::Regressed)),
             problems,
             failed: runs.iter().any(Run::failed),
@@ -92,9 +78,7 @@ impl<'a> Verdict<'a> {
 /// A result's best bandwidth, or its median pair's.
 pub fn best_rate(result: &Measurement) -> Option<f64> {
     let rates = result.points.iter().map(|point| point.rate_gb_per_s());
-    rates
-        .reduce(f64::max)
-        .or_else(|| series::pair_quantile(result, 0.5))
+    rates.reduce(f64::max).or_else(|| series::pair_quantile(result, 0.5))
 }
 
 /// [`best_rate`] as a percentage of the hardware's limit.
@@ -105,12 +89,7 @@ pub fn limit_share_pct(result: &Measurement) -> Option<f64> {
 /// The hardware's limit, with its name if it has one.
 pub fn limit(result: &Measurement) -> Option<String> {
     let rate = format!("{} GB/s", wording::figure(result.limit_gb_per_s?));
-    Some(
-        result
-            .limit_name
-            .as_ref()
-            .map_or(rate.clone(), |name| format!("{rate} ({name})")),
-    )
+    Some(result.limit_name.as_ref().map_or(rate.clone(), |name| format!("{rate} ({name})")))
 }
 
 /// Every reason why [`Run::failed`] holds, the gravest first.
@@ -134,11 +113,7 @@ pub fn failures(run: &Run) -> Vec<String> {
     for result in &run.results {
         let suspects = result.suspects.iter();
         failures.extend(suspects.map(|s| format!("Suspect {}: {}", s.part, s.reason)));
-        let failed = result
-            .pairs
-            .iter()
-            .filter(|pair| pair.gb_per_s.is_none())
-            .count();
+        let failed = result.pairs.iter().filter(|pair| pair.gb_per_s.is_none()).count();
         if failed > 0 && result.suspects.is_empty() {
             failures.push(format!(
                 "{} failed, and no one part explains it",
@@ -153,27 +128,18 @@ pub fn failures(run: &Run) -> Vec<String> {
             .push("Partial run: it stopped early, and shows what was measured until then".into());
     }
     failures.extend(run.errors.iter().cloned());
-    let checks = run
-        .checks
-        .iter()
-        .filter(|check| check.status == CheckStatus::Fail);
+    let checks = run.checks.iter().filter(|check| check.status == CheckStatus::Fail);
     failures.extend(checks.map(|check| format!("Failed check, {}: {}", check.name, check.detail)));
 
     for result in &run.results {
         let shortfalls = run.shortfalls(result);
         let worst = shortfalls.iter().copied().reduce(f64::min);
         if let (Some(worst), Some(expected)) = (worst, &run.expectation) {
-            let point = result
-                .points
-                .iter()
-                .find(|p| p.predicted_share_pct() == Some(worst));
+            let point = result.points.iter().find(|p| p.predicted_share_pct() == Some(worst));
             failures.push(format!(
                 "Slow {}: {} below {}% of the speed simulated for {}, down to {worst:.0}%{}",
                 wording::title(result),
-                wording::count(
-                    shortfalls.len(),
-                    if point.is_some() { "point" } else { "pair" }
-                ),
+                wording::count(shortfalls.len(), if point.is_some() { "point" } else { "pair" }),
                 expected.min_share_pct,
                 expected.cluster,
                 point.map_or(String::new(), |p| format!(" at {}", size::format(p.bytes)))

@@ -10,11 +10,7 @@ pub const NOT_NCCL: &str = "The collective figures are those of gdrkit's own alg
 
 /// Where a run's figures come from: `simulated by gdrkit`, or `measured by perftest`.
 pub fn origin(run: &Run) -> String {
-    let how = if run.simulated {
-        "simulated"
-    } else {
-        "measured"
-    };
+    let how = if run.simulated { "simulated" } else { "measured" };
     format!("{how} by {}", run.tool)
 }
 
@@ -27,9 +23,7 @@ pub fn is_own_collective(run: &Run, result: &Measurement) -> bool {
 pub fn conditions(result: &Measurement) -> Vec<String> {
     let mut phrases = Vec::new();
     if result.ranks > 1 {
-        let nodes = result
-            .nodes
-            .map(|nodes| format!(" on {}", count(nodes, "node")));
+        let nodes = result.nodes.map(|nodes| format!(" on {}", count(nodes, "node")));
         phrases.push(count(result.ranks, "rank") + &nodes.unwrap_or_default());
     }
     phrases.extend(result.memory.iter().map(|memory| match memory.as_str() {
@@ -72,11 +66,7 @@ pub fn count(number: impl ToString, noun: &str) -> String {
 
 /// A figure with at least three significant digits, and no exponent.
 pub fn figure(value: f64) -> String {
-    let decimals = if value == 0.0 {
-        0.0
-    } else {
-        2.0 - value.abs().log10().floor()
-    };
+    let decimals = if value == 0.0 { 0.0 } else { 2.0 - value.abs().log10().floor() };
     format!("{value:.*}", decimals.clamp(0.0, 6.0) as usize)
 }
 

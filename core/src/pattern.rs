@@ -40,10 +40,7 @@ impl Pattern {
     }
 
     fn from_tile(tile: &[u8]) -> Self {
-        Self {
-            tile: tile.into(),
-            phase: 0,
-        }
+        Self { tile: tile.into(), phase: 0 }
     }
 
     /// One byte, repeated.
@@ -106,9 +103,8 @@ impl Pattern {
         let element_bytes = element_bytes.max(1);
         let period = self.tile.len() * element_bytes;
         let block = self.to_vec(BLOCK_BYTES.next_multiple_of(period).min(actual.len()));
-        let unequal = actual
-            .chunks(block.len().max(1))
-            .filter(|chunk| **chunk != block[..chunk.len()]);
+        let unequal =
+            actual.chunks(block.len().max(1)).filter(|chunk| **chunk != block[..chunk.len()]);
         let elements = unequal.flat_map(|chunk| {
             std::iter::zip(chunk.chunks(element_bytes), block.chunks(element_bytes))
         });

@@ -96,11 +96,7 @@ pub struct Reduction {
 impl Reduction {
     /// A reduction that does not divide.
     pub const fn new(data_type: DataType, op: ReduceOp) -> Self {
-        Self {
-            data_type,
-            op,
-            divisor: 1,
-        }
+        Self { data_type, op, divisor: 1 }
     }
 
     /// Combines `right` into `target`, which is also the left operand. Neither needs alignment.
@@ -201,9 +197,7 @@ macro_rules! float_elements {
     )*};
 }
 
-integer_elements!(
-    i8 as i64, u8 as u64, i32 as i64, u32 as u64, i64 as i64, u64 as u64
-);
+integer_elements!(i8 as i64, u8 as u64, i32 as i64, u32 as u64, i64 as i64, u64 as u64);
 float_elements!(
     f16: f32, widen_f16, narrow_f16;
     bf16: f32, widen_bf16, narrow_bf16;
@@ -224,19 +218,9 @@ fn widen_f16(value: f16) -> f32 {
     let bits = u32::from(value.to_bits());
     let (sign, magnitude) = ((bits & 0x8000) << 16, bits & 0x7fff);
     let subnormal = f32::from_bits(F16_SUBNORMAL_BASE.to_bits() + magnitude) - F16_SUBNORMAL_BASE;
-    let bias = if magnitude >= 0x7c00 {
-        2 * F16_BIAS
-    } else {
-        F16_BIAS
-    };
+    let bias = if magnitude >= 0x7c00 { 2 * F16_BIAS } else { F16_BIAS };
     let normal = (magnitude << 13) + bias;
-    f32::from_bits(
-        sign | if magnitude < 0x400 {
-            subnormal.to_bits()
-        } else {
-            normal
-        },
-    )
+    f32::from_bits(sign | if magnitude < 0x400 { subnormal.to_bits() } else { normal })
 }
 
 #[inline(always)]
@@ -244,11 +228,7 @@ fn narrow_f16(value: f32) -> f16 {
     let (sign, magnitude) = (value.to_bits() >> 16 & 0x8000, value.abs());
     let subnormal = (magnitude + F16_SUBNORMAL_BASE).to_bits() - F16_SUBNORMAL_BASE.to_bits();
     let normal = round_to_even(magnitude.to_bits().wrapping_sub(F16_BIAS), 13).min(0x7c00);
-    let number = if magnitude < f32::from_bits(F16_LEAST_NORMAL) {
-        subnormal
-    } else {
-        normal
-    };
+    let number = if magnitude < f32::from_bits(F16_LEAST_NORMAL) { subnormal } else { normal };
     f16::from_bits((sign | if value.is_nan() { 0x7e00 } else { number }) as u16)
 }
 
@@ -274,10 +254,7 @@ mod tests {
     use super::*;
 
     fn reduced<T: Pod>(reduction: Reduction, mut left: [T; 2], right: [T; 2]) -> [T; 2] {
-        reduction.apply(
-            bytemuck::bytes_of_mut(&mut left),
-            bytemuck::bytes_of(&right),
-        );
+        reduction.apply(bytemuck::bytes_of_mut(&mut left), bytemuck::bytes_of(&right));
         left
     }
 
@@ -300,10 +277,7 @@ mod tests {
             for near in [f16_tie.to_bits(), 65520f32.to_bits(), exact, bf16_tie] {
                 for value in [-1, 0, 1].map(|by| f32::from_bits(near.wrapping_add_signed(by))) {
                     assert!(same(narrow_f16(value).into(), f16::from_f32(value).into()));
-                    assert!(same(
-                        narrow_bf16(value).into(),
-                        bf16::from_f32(value).into()
-                    ));
+                    assert!(same(narrow_bf16(value).into(), bf16::from_f32(value).into()));
                 }
             }
         }

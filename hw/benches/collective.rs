@@ -39,9 +39,7 @@ fn reduction_on_the_gpu(criterion: &mut Criterion) {
     let [mut target, mut source] = [(); 2].map(|()| Buffer::gpu(&backend, 0, BYTES).unwrap());
     source.fill(&Pattern::seeded(1)).unwrap();
     let mut group = criterion.benchmark_group("reduce-gpu");
-    let sums = DataType::VARIANTS
-        .iter()
-        .map(|&it| Some(Reduction::new(it, ReduceOp::Sum)));
+    let sums = DataType::VARIANTS.iter().map(|&it| Some(Reduction::new(it, ReduceOp::Sum)));
     for sum in [None].into_iter().chain(sums) {
         let (name, passes) = sum.map_or(("copy".into(), 2), |it| (it.data_type.to_string(), 3));
         group.throughput(Throughput::Bytes(passes * BYTES));
@@ -82,11 +80,7 @@ impl Rank {
         let backend = Hardware::new();
         let job = Job::join(backend.host(), &settings).unwrap();
         let world = Communicator::new(&backend, &job, Config::for_host().lane(Lane::Tcp)).unwrap();
-        Self {
-            world,
-            job,
-            backend,
-        }
+        Self { world, job, backend }
     }
 
     /// Runs rank 0's task on both ranks. `None` ends the other's thread.
@@ -128,9 +122,8 @@ fn operations(criterion: &mut Criterion) {
         let mut rank = Rank::join(0, folder.path());
         let mut group = criterion.benchmark_group("collective-tcp");
         let names = "all_reduce reduce_scatter reduce all_gather broadcast all_to_all all_to_all_uneven exchange";
-        let sized = names
-            .split(' ')
-            .flat_map(|name| [1 << 10, 16 << 20].map(|bytes| (name, bytes)));
+        let sized =
+            names.split(' ').flat_map(|name| [1 << 10, 16 << 20].map(|bytes| (name, bytes)));
         for (name, bytes) in [("barrier", 0)].into_iter().chain(sized) {
             group.throughput(Throughput::Bytes(bytes));
             group.bench_function(BenchmarkId::new(name, bytes), |bencher| {

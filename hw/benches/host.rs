@@ -67,9 +67,7 @@ fn bulk(criterion: &mut Criterion) {
             group.bench_function("reduce", |bencher| {
                 bencher.iter(|| host.reduce(target, left.ptr, right.ptr, sum))
             });
-            group.bench_function("fill", |bencher| {
-                bencher.iter(|| host.fill(target, &pattern))
-            });
+            group.bench_function("fill", |bencher| bencher.iter(|| host.fill(target, &pattern)));
             host.fill(target, &pattern);
             group.bench_function("compare", |bencher| {
                 bencher.iter(|| host.compare(target, &pattern, 4))

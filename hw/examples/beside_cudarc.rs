@@ -46,24 +46,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         let twice = UserKernel::new("twice", |raw| {
             let mut address = words.address();
             let arguments = &mut [(&raw mut address).cast()];
-            result::launch_kernel(
-                function,
-                (1, 1, 1),
-                (WORDS, 1, 1),
-                0,
-                raw.0.cast(),
-                arguments,
-            )
-            .map_err(|error| DeviceError::new("cuLaunchKernel", CudaCode(error.0 as i32)))
+            result::launch_kernel(function, (1, 1, 1), (WORDS, 1, 1), 0, raw.0.cast(), arguments)
+                .map_err(|error| DeviceError::new("cuLaunchKernel", CudaCode(error.0 as i32)))
         });
         let pattern = Pattern::new(&21u32.to_ne_bytes())?;
-        gpu.run(
-            &stream,
-            &Kernel::Fill {
-                target: words,
-                pattern,
-            },
-        )?;
+        gpu.run(&stream, &Kernel::Fill { target: words, pattern })?;
         gpu.launch(&stream, twice.reads(words).writes(words))?;
     }
     assert_eq!(theirs.clone_dtoh(&slice)?, [42; WORDS as usize]);

@@ -24,11 +24,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let hardware = Hardware::new();
     let (host, verbs) = (hardware.host(), hardware.verbs());
     let names = verbs.device_names()?;
-    let nic = Nic::open(
-        &hardware,
-        names.first().ok_or("there is no NIC")?,
-        &NicSettings::default(),
-    )?;
+    let nic =
+        Nic::open(&hardware, names.first().ok_or("there is no NIC")?, &NicSettings::default())?;
     let buffer = host.alloc(LEN as u64)?;
     // SAFETY: the memory is never freed.
     let registration = unsafe { nic.register(buffer, MemoryKind::Host, Access::ALL_RIGHTS)? };
@@ -36,10 +33,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let qp = nic.create_qp(&QpConfig::new(&cq, 4), Access::ALL_RIGHTS)?;
     let ours = nic.address(&qp);
 
-    let context = ibverbs::devices()?
-        .get(0)
-        .ok_or("there is no NIC")?
-        .open()?;
+    let context = ibverbs::devices()?.get(0).ok_or("there is no NIC")?.open()?;
     let (peer_cq, peer_domain) = (context.create_cq(8, 0)?, context.alloc_pd()?);
     let mut peer_buffer = peer_domain.allocate::<u8>(LEN)?;
     let prepared = peer_domain
@@ -53,56 +47,33 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut peer = prepared.handshake(ibverbs::QueuePairEndpoint {
         num: ours.qp,
         lid: ours.port.lid,
-        gid: Some(
-            ibverbs_sys::ibv_gid {
-                raw: ours.port.gid.0,
-            }
-            .into(),
-        ),
+        gid: Some(ibverbs_sys::ibv_gid { raw: ours.port.gid.0 }.into()),
     })?;
     let gid = theirs.gid.ok_or("the peer has no GID")?;
     let port = PortAddress {
         lid: theirs.lid,
         gid: Gid(
-            (u128::from(gid.subnet_prefix()) << 64 | u128::from(gid.interface_id())).to_be_bytes(),
+            (u128::from(gid.subnet_prefix()) << 64 | u128::from(gid.interface_id())).to_be_bytes()
         ),
         max_rd_atomic: 1,
         ..ours.port
     };
-    nic.connect(
-        &qp,
-        &QpAddress {
-            port,
-            qp: theirs.num,
-            psn: 0,
-        },
-    )?;
+    nic.connect(&qp, &QpAddress { port, qp: theirs.num, psn: 0 })?;
 
     let completed = || {
         let mut one = [Completion::EMPTY];
         let polled = || (verbs.poll(&cq, &mut one).unwrap() == 1).then_some(one[0].outcome);
-        host.poll_until(host.now() + PATIENCE, polled)
-            .expect("gdrkit has a completion")
-            .unwrap()
+        host.poll_until(host.now() + PATIENCE, polled).expect("gdrkit has a completion").unwrap()
     };
     let peer_completed = || {
-        let polled = || {
-            peer_cq
-                .poll(&mut [Default::default()])
-                .unwrap()
-                .first()
-                .copied()
-        };
-        let done = host
-            .poll_until(host.now() + PATIENCE, polled)
-            .expect("the peer has a completion");
+        let polled = || peer_cq.poll(&mut [Default::default()]).unwrap().first().copied();
+        let done =
+            host.poll_until(host.now() + PATIENCE, polled).expect("the peer has a completion");
         assert_eq!(done.error(), None);
         done
     };
-    let remote = Remote {
-        address: peer_buffer.as_ptr() as u64,
-        key: RemoteKey(peer_buffer.rkey().key),
-    };
+    let remote =
+        Remote { address: peer_buffer.as_ptr() as u64, key: RemoteKey(peer_buffer.rkey().key) };
     let bytes = |seed| Pattern::seeded(seed).to_vec(LEN);
     let immediate = Immediate::new(0x0102_0304);
 
@@ -110,80 +81,36 @@ fn main() -> Result<(), Box<dyn Error>> {
     unsafe {
         let perform = |operation, len| {
             let sges = [registration.sge(buffer.slice(0, len as u64))];
-            verbs
-                .post_send(&qp, &[SendRequest::signaled(1, operation, &sges)])
-                .unwrap();
+            verbs.post_send(&qp, &[SendRequest::signaled(1, operation, &sges)]).unwrap();
             completed()
         };
         for (seed, operation, expected) in [
             (1, Operation::Send, None),
-            (
-                2,
-                Operation::SendWithImmediate(immediate),
-                Some([1, 2, 3, 4]),
-            ),
-            (
-                3,
-                Operation::WriteWithImmediate(remote, immediate),
-                Some([1, 2, 3, 4]),
-            ),
+            (2, Operation::SendWithImmediate(immediate), Some([1, 2, 3, 4])),
+            (3, Operation::WriteWithImmediate(remote, immediate), Some([1, 2, 3, 4])),
         ] {
             host.write(buffer.ptr, &bytes(seed));
             peer.post_receive(&mut peer_buffer, .., seed)?;
             perform(operation, LEN);
             let received = peer_completed();
             assert_eq!((received.wr_id(), received.len()), (seed, LEN));
-            assert_eq!(
-                received.imm_data().map(u32::to_ne_bytes),
-                expected,
-                "bytes on the wire"
-            );
-            assert!(
-                peer_buffer[..] == bytes(seed),
-                "{operation:?} delivers its bytes"
-            );
+            assert_eq!(received.imm_data().map(u32::to_ne_bytes), expected, "bytes on the wire");
+            assert!(peer_buffer[..] == bytes(seed), "{operation:?} delivers its bytes");
         }
 
         peer_buffer.copy_from_slice(&bytes(4));
-        verbs.post_recv(
-            &qp,
-            &[RecvRequest {
-                id: 2,
-                sges: &[registration.sge(buffer)],
-            }],
-        )?;
+        verbs.post_recv(&qp, &[RecvRequest { id: 2, sges: &[registration.sge(buffer)] }])?;
         peer.post_send(&mut peer_buffer, .., 3)?;
-        assert_eq!(
-            completed(),
-            Work::Received {
-                len: LEN as u32,
-                immediate: None
-            }
-        );
+        assert_eq!(completed(), Work::Received { len: LEN as u32, immediate: None });
         peer_completed();
-        assert!(
-            *host.view(buffer) == bytes(4),
-            "the peer's send delivers its bytes"
-        );
+        assert!(*host.view(buffer) == bytes(4), "the peer's send delivers its bytes");
 
         peer_buffer.copy_from_slice(&bytes(5));
         assert_eq!(perform(Operation::Read(remote), LEN), Work::Read);
-        assert!(
-            *host.view(buffer) == bytes(5),
-            "a read fetches the peer's bytes"
-        );
+        assert!(*host.view(buffer) == bytes(5), "a read fetches the peer's bytes");
 
         peer_buffer[..8].copy_from_slice(&40u64.to_ne_bytes());
-        assert_eq!(
-            perform(
-                Operation::FetchAdd {
-                    word: remote,
-                    add: 2
-                },
-                8
-            ),
-            Work::FetchAdd
-        );
+        assert_eq!(perform(Operation::FetchAdd { word: remote, add: 2 }, 8), Work::FetchAdd);
         assert_eq!(host.view(buffer)[..8], 40u64.to_ne_bytes());
         assert_eq!(peer_buffer[..8], 42u64.to_ne_bytes());
     }

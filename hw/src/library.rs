@@ -40,9 +40,6 @@ pub(crate) fn message(error: libloading::Error) -> String {
 
 /// The text in a C string buffer.
 pub(crate) fn text(buffer: &[std::ffi::c_char]) -> String {
-    let bytes = buffer
-        .iter()
-        .map(|&c| c as u8)
-        .take_while(|&byte| byte != 0);
+    let bytes = buffer.iter().map(|&c| c as u8).take_while(|&byte| byte != 0);
     String::from_utf8_lossy(&bytes.collect::<Vec<u8>>()).into_owned()
 }

@@ -43,10 +43,7 @@ impl SharedStream {
     #[track_caller]
     pub fn new(hardware: &Hardware, stream: Arc<CudaStream>) -> Result<Self, MemoryError> {
         let raw = hardware.gpu().stream_from_cudarc(Arc::clone(&stream))?;
-        Ok(Self {
-            theirs: stream,
-            ours: Stream::wrap(hardware, raw),
-        })
+        Ok(Self { theirs: stream, ours: Stream::wrap(hardware, raw) })
     }
 
     /// The stream, for gdrkit's calls.
@@ -113,10 +110,7 @@ impl SharedStream {
         let element_bytes = size_of::<T>() as u64;
         let is_aligned = span.address().is_multiple_of(align_of::<T>() as u64);
         if element_bytes == 0 || !is_aligned || !span.len.is_multiple_of(element_bytes) {
-            return Err(MemoryError::Misaligned {
-                span,
-                element_bytes,
-            });
+            return Err(MemoryError::Misaligned { span, element_bytes });
         }
         self.ours.wait_buffer(buffer, intent)?;
         let len = (span.len / element_bytes) as usize;
@@ -124,12 +118,7 @@ impl SharedStream {
         let mut slice = unsafe { self.theirs.upgrade_device_ptr(span.address(), len) };
         // Counts as a write on this stream, which cudarc makes its other streams wait for.
         drop(slice.device_ptr_mut(&self.theirs));
-        Ok(Loan {
-            slice: Some(slice),
-            buffer,
-            stream: &self.ours,
-            intent,
-        })
+        Ok(Loan { slice: Some(slice), buffer, stream: &self.ours, intent })
     }
 }
 

@@ -26,11 +26,7 @@ fn with_channel<T>(
     let endpoint = Endpoint::new(rank.backend(), Config::for_gpu(0).interface("eth0")).unwrap();
     let channel = endpoint.channel(&rank.all_gather(endpoint.address())[1 - rank.index()]);
     let stream = Stream::new(rank.backend(), 0).unwrap();
-    body(
-        &channel,
-        &stream,
-        Buffer::gpu(rank.backend(), 0, len as u64).unwrap(),
-    )
+    body(&channel, &stream, Buffer::gpu(rank.backend(), 0, len as u64).unwrap())
 }
 
 fn random_bytes(len: usize) -> Vec<u8> {
@@ -46,45 +42,30 @@ fn seeds(criterion: &mut Criterion) {
     let (bytes, pattern, mut seeds) = (random_bytes(MIB), Pattern::seeded(1), 0..);
     for (name, is_real) in [("1 MiB of real bytes", true), ("1 MiB of a pattern", false)] {
         let transfer = |rank: &Rank| {
-            with_channel(rank, MIB, |channel, stream, mut buffer| {
-                match (rank.index(), is_real) {
-                    (0, _) => {
-                        if is_real {
-                            buffer.write(0, &bytes)
-                        } else {
-                            stream.fill(&mut buffer, &pattern)
-                        }
-                        .unwrap();
-                        channel.send(buffer, stream).wait().unwrap();
+            with_channel(rank, MIB, |channel, stream, mut buffer| match (rank.index(), is_real) {
+                (0, _) => {
+                    if is_real {
+                        buffer.write(0, &bytes)
+                    } else {
+                        stream.fill(&mut buffer, &pattern)
                     }
-                    (_, true) => assert!(
-                        channel
-                            .recv(buffer, stream)
-                            .wait()
-                            .unwrap()
-                            .to_vec()
-                            .unwrap()
-                            == bytes
-                    ),
-                    (_, false) => assert_eq!(
-                        channel
-                            .recv(buffer, stream)
-                            .wait()
-                            .unwrap()
-                            .compare(&pattern, 1)
-                            .unwrap(),
-                        0
-                    ),
+                    .unwrap();
+                    channel.send(buffer, stream).wait().unwrap();
                 }
+                (_, true) => {
+                    assert!(channel.recv(buffer, stream).wait().unwrap().to_vec().unwrap() == bytes)
+                }
+                (_, false) => assert_eq!(
+                    channel.recv(buffer, stream).wait().unwrap().compare(&pattern, 1).unwrap(),
+                    0
+                ),
             });
         };
         group.bench_function(name, |bencher| {
             bencher.iter(|| two_nodes().seed(seeds.next().unwrap()).run(transfer))
         });
     }
-    group.bench_function("nothing", |bencher| {
-        bencher.iter(|| two_nodes().run(|_| ()))
-    });
+    group.bench_function("nothing", |bencher| bencher.iter(|| two_nodes().run(|_| ())));
 }
 
 /// The real time of `rounds` rounds that rewrite a source, transfer it and compare the target.

@@ -48,21 +48,12 @@ unsafe fn heap_after(
     let backend = rank.backend();
     let (host, gpu, verbs) = (backend.host(), backend.gpu(), backend.verbs());
     let nic = Nic::open(backend, "mlx5_0", &NicSettings::default())?;
-    let (cq, stream) = (
-        nic.create_cq(8)?,
-        gpu.create_stream(0, StreamKind::NonBlocking)?,
-    );
+    let (cq, stream) = (nic.create_cq(8)?, gpu.create_stream(0, StreamKind::NonBlocking)?);
     let qp = nic.create_qp(&QpConfig::new(&cq, 8), Access::ALL_RIGHTS)?;
     nic.connect(&qp, &nic.address(&qp))?;
-    let (pool, inbox) = (
-        gpu.alloc(0, SLOTS * SLOT_BYTES)?,
-        host.alloc(SLOTS * SLOT_BYTES)?,
-    );
-    let (owner, pattern, mut random) = (
-        "pool".into(),
-        Pattern::seeded(1),
-        fastrand::Rng::with_seed(1),
-    );
+    let (pool, inbox) = (gpu.alloc(0, SLOTS * SLOT_BYTES)?, host.alloc(SLOTS * SLOT_BYTES)?);
+    let (owner, pattern, mut random) =
+        ("pool".into(), Pattern::seeded(1), fastrand::Rng::with_seed(1));
     let mut heaps = Vec::with_capacity(marks.len());
     // SAFETY: passed on to the caller.
     unsafe {
@@ -74,31 +65,17 @@ unsafe fn heap_after(
             let [from, to] = [pool, inbox]
                 .map(|memory| memory.slice(random.u64(..SLOTS) * SLOT_BYTES, SLOT_BYTES));
             let target = host.begin_block(from, &owner);
-            gpu.run(
-                &stream,
-                &Kernel::Fill {
-                    target,
-                    pattern: pattern.clone(),
-                },
-            )?;
+            gpu.run(&stream, &Kernel::Fill { target, pattern: pattern.clone() })?;
             gpu.synchronize_stream(&stream)?;
             let write = Operation::Write(regions.1.remote(to.ptr));
-            verbs.post_send(
-                &qp,
-                &[SendRequest::signaled(0, write, &[regions.0.sge(target)])],
-            )?;
+            verbs.post_send(&qp, &[SendRequest::signaled(0, write, &[regions.0.sge(target)])])?;
             host.poll_until(Time::NEVER, || {
-                verbs
-                    .poll(&cq, &mut [Completion::EMPTY])
-                    .ok()
-                    .filter(|&count| count > 0)
+                verbs.poll(&cq, &mut [Completion::EMPTY]).ok().filter(|&count| count > 0)
             });
             assert_eq!(host.compare(to, &pattern, 1), 0);
             host.end_block(target);
             heaps.extend(
-                marks
-                    .contains(&(round * OPERATIONS_PER_ROUND))
-                    .then(|| LIVE_BYTES.load(Relaxed)),
+                marks.contains(&(round * OPERATIONS_PER_ROUND)).then(|| LIVE_BYTES.load(Relaxed)),
             );
         }
         drop(regions);
@@ -111,12 +88,8 @@ unsafe fn heap_after(
 fn main() -> ExitCode {
     let sim = Sim::new(Cluster::preset("h100-ndr").nodes(1).gpus_per_node(1)).step_limit(u64::MAX);
     // SAFETY: this is the simulator.
-    let heaps = sim
-        .run(|rank| unsafe { heap_after(rank, [1_000_000, 10_000_000]) }.unwrap())
-        .remove(0);
-    println!(
-        "heap after 1 million operations: {} bytes; after 10 million: {}",
-        heaps[0], heaps[1]
-    );
+    let heaps =
+        sim.run(|rank| unsafe { heap_after(rank, [1_000_000, 10_000_000]) }.unwrap()).remove(0);
+    println!("heap after 1 million operations: {} bytes; after 10 million: {}", heaps[0], heaps[1]);
     ExitCode::from(u8::from(heaps[1] * 10 > heaps[0] * 11))
 }

@@ -12,11 +12,8 @@ fn swap_tensors(rank: &Rank) -> Result<(), Box<dyn std::error::Error>> {
     let addresses = rank.all_gather(endpoint.as_ref().ok().map(Endpoint::address));
     let (endpoint, stream) = (endpoint?, Stream::new(backend, 0)?);
     endpoint.start_progress_thread()?;
-    let channel = endpoint.channel(
-        addresses[1 - rank.index()]
-            .as_ref()
-            .ok_or("the peer has no endpoint")?,
-    );
+    let channel =
+        endpoint.channel(addresses[1 - rank.index()].as_ref().ok_or("the peer has no endpoint")?);
     let mut ours = Buffer::gpu(backend, 0, 1 << 20)?;
     stream.fill(&mut ours, &Pattern::seeded(1))?;
     let theirs = channel.recv(Buffer::gpu(backend, 0, 1 << 20)?, &stream);
@@ -26,28 +23,20 @@ fn swap_tensors(rank: &Rank) -> Result<(), Box<dyn std::error::Error>> {
 }
 
 fn main() {
-    let threads = std::env::args()
-        .nth(1)
-        .map_or(1, |count| count.parse().expect("a number of threads"));
+    let threads =
+        std::env::args().nth(1).map_or(1, |count| count.parse().expect("a number of threads"));
     let sim = Sim::new(Cluster::preset("h100-ndr").nodes(2).gpus_per_node(1))
         .random_faults(2, FaultKind::NETWORK);
     let hash = |&seed: &u64| {
-        format!(
-            "{seed} {:016x}\n",
-            sim.clone().seed(seed).try_run(swap_tensors).trace_hash
-        )
+        format!("{seed} {:016x}\n", sim.clone().seed(seed).try_run(swap_tensors).trace_hash)
     };
     let seeds: Vec<u64> = (0..1000).collect();
     std::thread::scope(|scope| {
         let parts = seeds.chunks(seeds.len().div_ceil(threads));
-        let workers: Vec<_> = parts
-            .map(|part| scope.spawn(|| part.iter().map(hash).collect::<String>()))
-            .collect();
+        let workers: Vec<_> =
+            parts.map(|part| scope.spawn(|| part.iter().map(hash).collect::<String>())).collect();
         for worker in workers {
-            print!(
-                "{}",
-                worker.join().expect("a run reports rather than panics")
-            );
+            print!("{}", worker.join().expect("a run reports rather than panics"));
         }
     });
 }

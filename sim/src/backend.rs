@@ -13,11 +13,7 @@ pub struct SimBackend(Arc<(SimHost, SimGpu, SimVerbs)>);
 
 impl SimBackend {
     pub(crate) fn new(caller: &Caller) -> Self {
-        Self(Arc::new((
-            SimHost(caller.clone()),
-            SimGpu(caller.clone()),
-            SimVerbs(caller.clone()),
-        )))
+        Self(Arc::new((SimHost(caller.clone()), SimGpu(caller.clone()), SimVerbs(caller.clone()))))
     }
 }
 

@@ -172,13 +172,8 @@ impl Finding {
 
     /// Whether both are the same mistake, made again.
     pub(crate) fn repeats(&self, other: &Self) -> bool {
-        let sites = |finding: &Self| {
-            finding
-                .evidence
-                .iter()
-                .map(|step| step.site)
-                .collect::<Vec<_>>()
-        };
+        let sites =
+            |finding: &Self| finding.evidence.iter().map(|step| step.site).collect::<Vec<_>>();
         (self.kind, self.severity) == (other.kind, other.severity) && sites(self) == sites(other)
     }
 }

@@ -60,20 +60,14 @@ fn main() -> Result<ExitCode> {
             let name = format!("{} of {}", curve.name(), source.file);
             if let Treatment::RateAndPlateau(_) = source.treatment {
                 let is_kept = |bytes| bytes <= MIDDLE_SIZES.0 || bytes >= MIDDLE_SIZES.1;
-                curve
-                    .result_mut()
-                    .points
-                    .retain(|point| is_kept(point.bytes));
+                curve.result_mut().points.retain(|point| is_kept(point.bytes));
             }
             if let Err(why) = curve.check_usable(&cluster) {
                 left_out.push(format!("{name}: {why}"));
                 continue;
             }
             let row = compare(curve, hardware.name, &cluster).context(name.clone())?;
-            output::note(format_args!(
-                "{:>6}  {name}",
-                calibration::percent(row.error.median)
-            ));
+            output::note(format_args!("{:>6}  {name}", calibration::percent(row.error.median)));
             rows.push(row);
         }
     }
@@ -84,10 +78,7 @@ fn main() -> Result<ExitCode> {
 }
 
 fn describe(hardware: &Hardware) -> Result<Cluster> {
-    let text = format!(
-        "format = 1\nbase = \"{}\"\n{}",
-        hardware.preset, hardware.lines
-    );
+    let text = format!("format = 1\nbase = \"{}\"\n{}", hardware.preset, hardware.lines);
     Ok(Cluster::parse(hardware.name, &text)?)
 }
 
@@ -117,18 +108,13 @@ fn read_copies(path: &Path) -> Result<Run> {
     let mut results = BTreeMap::new();
     for row in csv::Reader::from_path(path)?.deserialize() {
         let (direction, bytes, time_us): (String, u64, f64) = row?;
-        let result = results
-            .entry(direction.clone())
-            .or_insert_with(|| Measurement::new("copy", 1));
+        let result =
+            results.entry(direction.clone()).or_insert_with(|| Measurement::new("copy", 1));
         result.set("direction", direction);
         result.points.push(Point::new(bytes, time_us));
     }
     Ok(Run {
-        label: path
-            .file_name()
-            .unwrap_or_default()
-            .to_string_lossy()
-            .into(),
+        label: path.file_name().unwrap_or_default().to_string_lossy().into(),
         results: results.into_values().collect(),
         ..Run::default()
     })

@@ -9,9 +9,8 @@ use crate::sources::{VARIANTS, sources};
 use crate::{MIDDLE_SIZES, MOST_CURVE_ERROR, MOST_MEDIAN_ERROR, Row};
 
 pub fn page(rows: &[Row], overall: Error, left_out: &[String]) -> String {
-    let left_out: Vec<String> = (left_out.iter())
-        .map(|why| format!("- {}.", escape_markdown(why)))
-        .collect();
+    let left_out: Vec<String> =
+        (left_out.iter()).map(|why| format!("- {}.", escape_markdown(why))).collect();
     let variants = Grid::of(&VARIANTS)
         .text("Description", |hardware| Some(hardware.name.into()))
         .text("Preset", |hardware| Some(hardware.preset.into()))
@@ -42,10 +41,9 @@ fn curves(rows: &[Row]) -> Grid {
         let time_us = time_us(point)?;
         Some(match row.curve.result().kind() {
             Kind::Latency => wording::time(time_us),
-            _ => format!(
-                "{} GB/s",
-                wording::figure(point.rate_gb_per_s() * point.time_us / time_us)
-            ),
+            _ => {
+                format!("{} GB/s", wording::figure(point.rate_gb_per_s() * point.time_us / time_us))
+            }
         })
     };
     Grid::of(rows)
@@ -55,9 +53,7 @@ fn curves(rows: &[Row]) -> Grid {
         .number("Post, ns", |row| row.post_ns.map(|ns| format!("{ns:.0}")))
         .text("Sizes", |row| Some(row.curve.sizes()))
         .number("Measured", |row| largest(row, |point| Some(point.time_us)))
-        .number("Simulated", |row| {
-            largest(row, |point| point.predicted_time_us)
-        })
+        .number("Simulated", |row| largest(row, |point| point.predicted_time_us))
         .number("Median error", |row| Some(percent(row.error.median)))
         .number("Worst point", |row| Some(percent(row.error.worst)))
         .build()

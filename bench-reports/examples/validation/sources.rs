@@ -28,12 +28,7 @@ pub struct Hardware {
 }
 
 const fn preset(name: &'static str) -> Hardware {
-    Hardware {
-        name,
-        preset: name,
-        difference: "",
-        lines: "",
-    }
+    Hardware { name, preset: name, difference: "", lines: "" }
 }
 
 const H100: Hardware = preset("h100-ndr");

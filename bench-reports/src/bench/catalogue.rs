@@ -81,10 +81,7 @@ impl What {
     /// Whether it is one of perftest's, which post to a NIC themselves.
     pub(super) fn is_raw_verbs(self) -> bool {
         use What::*;
-        matches!(
-            self,
-            WriteBw | SendBw | ReadBw | WriteLat | SendLat | ReadLat
-        )
+        matches!(self, WriteBw | SendBw | ReadBw | WriteLat | SendLat | ReadLat)
     }
 
     /// Whether it is one of nccl-tests'.
@@ -94,10 +91,7 @@ impl What {
 
     /// Whether it keeps a window of messages in flight between two ranks.
     pub(super) fn is_stream(self) -> bool {
-        matches!(
-            self,
-            Self::WriteBw | Self::SendBw | Self::ReadBw | Self::ChannelBw
-        )
+        matches!(self, Self::WriteBw | Self::SendBw | Self::ReadBw | Self::ChannelBw)
     }
 
     /// How many ranks take turns in it: two in a ping-pong.

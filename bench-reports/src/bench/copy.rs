@@ -53,12 +53,7 @@ pub(super) fn run<B: Backend>(cx: &mut Context<'_, B>) -> Result<()> {
     let (host, own) = (MemoryKind::Pinned, MemoryKind::Gpu(gpu));
     let mut directions = vec![("h2d", host, own), ("d2h", own, host), ("d2d", own, own)];
     let visible = cx.viability().gpus().map_or(1, <[_]>::len);
-    let peer = cx
-        .options
-        .gpus
-        .get(1)
-        .copied()
-        .unwrap_or((gpu + 1) % visible);
+    let peer = cx.options.gpus.get(1).copied().unwrap_or((gpu + 1) % visible);
     if peer != gpu && cx.backend.gpu().enable_peer_access(gpu, peer)? {
         directions.push(("peer", own, MemoryKind::Gpu(peer)));
     }

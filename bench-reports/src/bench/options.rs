@@ -32,11 +32,7 @@ impl Memory {
 pub enum Sizes {
     /// From `min` to `max`, each the benchmark's own if it is `None`.
     #[allow(missing_docs)]
-    Sweep {
-        min: Option<u64>,
-        max: Option<u64>,
-        factor: u64,
-    },
+    Sweep { min: Option<u64>, max: Option<u64>, factor: u64 },
     /// Exactly these, in rising order.
     List(Vec<u64>),
 }
@@ -50,10 +46,8 @@ impl Sizes {
         let (usual_min, usual_max) = what.default_bytes();
         let first = min.unwrap_or(usual_min.min(max.unwrap_or(u64::MAX)));
         let last = max.unwrap_or(usual_max.max(first));
-        let next = |&size: &u64| {
-            size.checked_mul(factor)
-                .filter(|&next| next > size && next <= last)
-        };
+        let next =
+            |&size: &u64| size.checked_mul(factor).filter(|&next| next > size && next <= last);
         std::iter::successors(Some(first), next).collect()
     }
 }
@@ -128,20 +122,14 @@ impl Options {
             ("--inline", self.inline_bytes.is_some()),
             ("--bidirectional", self.bidirectional),
         ];
-        flags
-            .into_iter()
-            .filter_map(|(flag, given)| given.then_some(flag))
+        flags.into_iter().filter_map(|(flag, given)| given.then_some(flag))
     }
 }
 
 impl Default for Options {
     fn default() -> Self {
         Self {
-            sizes: Sizes::Sweep {
-                min: None,
-                max: None,
-                factor: 2,
-            },
+            sizes: Sizes::Sweep { min: None, max: None, factor: 2 },
             iterations: None,
             warmup: None,
             data_type: None,

@@ -20,26 +20,17 @@ const SHORT_BATCH: u64 = 200;
 /// # Errors
 /// If `min_share_pct` is no percentage.
 pub fn predict(run: &mut Run, cluster: &Cluster, min_share_pct: f64) -> Result<()> {
-    ensure!(
-        min_share_pct >= 0.0,
-        "the least share cannot be {min_share_pct}%"
-    );
+    ensure!(min_share_pct >= 0.0, "the least share cannot be {min_share_pct}%");
     predict_like(run, &Options::default(), cluster, min_share_pct);
     Ok(())
 }
 
 /// [`predict`] for a run that was made with `options`, which say more than a run file does.
 pub fn predict_like(run: &mut Run, options: &Options, cluster: &Cluster, min_share_pct: f64) {
-    run.expectation = Some(Expectation {
-        cluster: cluster.name().to_owned(),
-        min_share_pct,
-    });
+    run.expectation = Some(Expectation { cluster: cluster.name().to_owned(), min_share_pct });
     let mut results = std::mem::take(&mut run.results);
     for result in &mut results {
-        let origin = result
-            .run
-            .and_then(|index| run.runs.get(index))
-            .unwrap_or(run);
+        let origin = result.run.and_then(|index| run.runs.get(index)).unwrap_or(run);
         if result.points.is_empty() && result.pairs.is_empty() {
             continue;
         }
@@ -67,12 +58,7 @@ fn simulate(
         // A short batch is dominated by filling the pipeline, so its length is part of the question.
         iterations: given.iterations.filter(|&count| count <= SHORT_BATCH),
         warmup: given.warmup.map(|count| count.min(SHORT_BATCH)),
-        gpus: given
-            .gpus
-            .iter()
-            .copied()
-            .filter(|&gpu| gpu < gpus)
-            .collect(),
+        gpus: given.gpus.iter().copied().filter(|&gpu| gpu < gpus).collect(),
         ..options(origin, result)?
     };
     let mut cluster = layout(what, result, cluster)?;
@@ -86,49 +72,29 @@ fn simulate(
     let session = Session {
         benchmarks: vec![what],
         options,
-        place: Place::Simulator(Simulation {
-            check: false,
-            ..Simulation::new(cluster)
-        }),
+        place: Place::Simulator(Simulation { check: false, ..Simulation::new(cluster) }),
     };
     let (events, received) = mpsc::channel();
     session.run(&events);
     let mut collector = Collector::default();
-    received
-        .try_iter()
-        .chain([Event::Finished])
-        .for_each(|event| collector.apply(event));
+    received.try_iter().chain([Event::Finished]).for_each(|event| collector.apply(event));
     let run = collector.run;
-    let failures = run
-        .results
-        .iter()
-        .filter_map(|result| result.error.as_ref());
-    if let Some(why) = collector
-        .refusals
-        .iter()
-        .chain(failures)
-        .chain(&run.errors)
-        .chain(&run.findings)
-        .next()
+    let failures = run.results.iter().filter_map(|result| result.error.as_ref());
+    if let Some(why) =
+        collector.refusals.iter().chain(failures).chain(&run.errors).chain(&run.findings).next()
     {
         bail!("{why}");
     }
     // These tell apart the results that one run of a benchmark gives.
     let variant =
         |it: &Measurement| ["direction", "protocol"].map(|key| it.settings.get(key).cloned());
-    let mut alike = run
-        .results
-        .into_iter()
-        .filter(|other| variant(other) == variant(result));
+    let mut alike = run.results.into_iter().filter(|other| variant(other) == variant(result));
     alike.next().context("the cluster has no such path")
 }
 
 fn setting<T: std::str::FromStr>(result: &Measurement, name: &str) -> Result<Option<T>> {
-    let parse = |text: &String| {
-        text.parse()
-            .ok()
-            .with_context(|| format!("its {name} is `{text}`"))
-    };
+    let parse =
+        |text: &String| text.parse().ok().with_context(|| format!("its {name} is `{text}`"));
     result.settings.get(name).map(parse).transpose()
 }
 
@@ -137,36 +103,17 @@ fn options(origin: &Run, result: &Measurement) -> Result<Options> {
     if let Some(kind) = connection.filter(|kind| kind != "RC") {
         bail!("only RC queue pairs are simulated, not {kind}");
     }
-    let mut sizes: Vec<u64> = result
-        .points
-        .iter()
-        .map(|point| point.bytes)
-        .filter(|&bytes| bytes > 0)
-        .collect();
+    let mut sizes: Vec<u64> =
+        result.points.iter().map(|point| point.bytes).filter(|&bytes| bytes > 0).collect();
     sizes.sort_unstable();
     sizes.dedup();
     ensure!(
         sizes.last().is_some_and(|&bytes| bytes <= 1 << 40),
         "it has no size from 1 byte to 1 TiB"
     );
-    let of_machine = |name: &str| {
-        origin
-            .machine
-            .get(name)?
-            .split_whitespace()
-            .next()?
-            .parse()
-            .ok()
-    };
-    let usual_memory = if origin.tool == Tool::Perftest {
-        Memory::Host
-    } else {
-        Memory::Gpu
-    };
-    let memory = result
-        .memory
-        .as_ref()
-        .and_then(|memory| memory.parse().ok());
+    let of_machine = |name: &str| origin.machine.get(name)?.split_whitespace().next()?.parse().ok();
+    let usual_memory = if origin.tool == Tool::Perftest { Memory::Host } else { Memory::Gpu };
+    let memory = result.memory.as_ref().and_then(|memory| memory.parse().ok());
     let depth = setting(result, "depth")?.or(of_machine("tx-depth"));
     Ok(Options {
         sizes: Sizes::List(sizes),
@@ -189,10 +136,7 @@ fn options(origin: &Run, result: &Measurement) -> Result<Options> {
 
 /// The cluster with as many ranks and nodes as the result had.
 fn layout(what: What, result: &Measurement, cluster: &Cluster) -> Result<Cluster> {
-    let (ranks, nodes) = (
-        result.ranks as usize,
-        result.nodes.map(|nodes| nodes as usize),
-    );
+    let (ranks, nodes) = (result.ranks as usize, result.nodes.map(|nodes| nodes as usize));
     let (nodes, ranks_per_node) = match what.scope() {
         Scope::One => (1, 1),
         Scope::Two if nodes == Some(1) => (1, 2),
@@ -209,9 +153,7 @@ fn layout(what: What, result: &Measurement, cluster: &Cluster) -> Result<Cluster
             (nodes, ranks / nodes)
         }
     };
-    Ok(cluster
-        .clone()
-        .with_layout(Some(nodes), Some(ranks_per_node))?)
+    Ok(cluster.clone().with_layout(Some(nodes), Some(ranks_per_node))?)
 }
 
 fn adopt(result: &mut Measurement, predicted: &Measurement, min_share_pct: f64) {

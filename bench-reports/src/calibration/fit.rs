@@ -45,10 +45,8 @@ pub fn fit(
 ) -> Result<(Cluster, Vec<Change>)> {
     let mut keys: Vec<&'static str> = Vec::new();
     // Rates come first: they are the largest part of most times.
-    let mut ranked: Vec<_> = curves
-        .iter()
-        .flat_map(|curve| curve.keys().into_iter().enumerate())
-        .collect();
+    let mut ranked: Vec<_> =
+        curves.iter().flat_map(|curve| curve.keys().into_iter().enumerate()).collect();
     ranked.sort_by_key(|&(rank, _)| rank);
     for (_, key) in ranked {
         if may_change(key) && !keys.contains(&key) {
@@ -59,10 +57,8 @@ pub fn fit(
     let mut cluster = start.clone();
     let mut unchanged = 0;
     for &key in keys.iter().cycle().take(PASSES * keys.len()) {
-        let governed: Vec<&Curve> = curves
-            .iter()
-            .filter(|curve| curve.keys().contains(&key))
-            .collect();
+        let governed: Vec<&Curve> =
+            curves.iter().filter(|curve| curve.keys().contains(&key)).collect();
         match fit_one(&cluster, key, &governed)? {
             Some(better) => (cluster, unchanged) = (better, 1),
             None => unchanged += 1,
@@ -100,18 +96,13 @@ impl Trial {
                 curves.iter().map(ratios).collect()
             };
             let shares = curves.chunks(curves.len().div_ceil(threads).max(1));
-            let workers: Vec<_> = shares
-                .map(|curves| scope.spawn(move || share(curves)))
-                .collect();
+            let workers: Vec<_> = shares.map(|curves| scope.spawn(move || share(curves))).collect();
             let joined = workers.into_iter().map(|worker| worker.join());
             joined
                 .map(|share| share.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
                 .collect::<Result<Vec<_>>>()
         })?;
-        Ok(Self {
-            cluster,
-            residuals: residuals.concat(),
-        })
+        Ok(Self { cluster, residuals: residuals.concat() })
     }
 
     /// Each residual with its weight. All curves weigh the same, and the weights add up to 1.
@@ -123,9 +114,7 @@ impl Trial {
     }
 
     fn loss(&self) -> f64 {
-        self.weighted()
-            .map(|(residual, weight)| residual.abs() * weight)
-            .sum()
+        self.weighted().map(|(residual, weight)| residual.abs() * weight).sum()
     }
 
     /// Probes both ways, since a limit that does not bind yet shows only when it is tightened.
@@ -179,8 +168,6 @@ impl Trial {
             false => format!("{exact:.*e}", SIGNIFICANT_DIGITS - 1).parse()?,
         };
         let cluster = self.cluster.clone().with_figure(key, value).ok();
-        cluster
-            .map(|cluster| Self::new(cluster, curves))
-            .transpose()
+        cluster.map(|cluster| Self::new(cluster, curves)).transpose()
     }
 }

@@ -25,12 +25,8 @@ const PATH_LIMITS: [&str; 5] = [
 ];
 const LATENCIES: [&str; 2] = ["nic.doorbell_ns", "nic.fetch_ns"];
 const NVLINK: &str = "nvlink.efficiency";
-const COPIES: [&str; 4] = [
-    "pcie.efficiency",
-    "gpu.memory_gb_per_s",
-    "gpu.copy_start_us",
-    "gpu.d2d_start_us",
-];
+const COPIES: [&str; 4] =
+    ["pcie.efficiency", "gpu.memory_gb_per_s", "gpu.copy_start_us", "gpu.d2d_start_us"];
 
 /// One measured result, cut down to the points that tell of the hardware.
 #[derive(Clone, Debug)]
@@ -57,10 +53,7 @@ impl Error {
     fn of(errors: Vec<f64>) -> Self {
         // Of an even number, these are the two in the middle.
         let [below, above] = [0.5 - 1e-9, 0.5].map(|share| statistics::quantile(&errors, share));
-        Self {
-            median: below.midpoint(above),
-            worst: errors.into_iter().fold(0.0, f64::max),
-        }
+        Self { median: below.midpoint(above), worst: errors.into_iter().fold(0.0, f64::max) }
     }
 }
 
@@ -86,12 +79,7 @@ impl Curve {
                 result.settings.remove("connection");
             }
             let results = vec![result];
-            Self {
-                run: Run {
-                    results,
-                    ..run.clone()
-                },
-            }
+            Self { run: Run { results, ..run.clone() } }
         };
         results.into_iter().map(curve).collect()
     }
@@ -136,10 +124,7 @@ impl Curve {
         ensure!(!result.failed(), "the measurement failed");
         ensure!(!result.points.is_empty(), "it has no curve");
         if let (Tool::NcclTests, "all-reduce") = (self.run.tool, &*result.name) {
-            let (measured, limit) = (
-                result.points[0].rate_gb_per_s(),
-                ring_limit(result, cluster),
-            );
+            let (measured, limit) = (result.points[0].rate_gb_per_s(), ring_limit(result, cluster));
             ensure!(
                 limit.is_none_or(|limit| measured <= limit),
                 "its {measured:.0} GB/s is above a ring's limit of {:.0}, so NCCL used a tree or reduced in the switches",
@@ -155,23 +140,12 @@ impl Curve {
         let result = self.result();
         let is_long = result.kind() == Kind::Collective
             && result.points.iter().all(|point| point.bytes >= LONG_BYTES);
-        let options = Options {
-            iterations: is_long.then_some(1),
-            ..Options::default()
-        };
+        let options = Options { iterations: is_long.then_some(1), ..Options::default() };
         bench::predict_like(&mut run, &options, cluster, 0.0);
         let mut result = run.results.swap_remove(0);
-        result
-            .points
-            .retain(|point| point.predicted_time_us.is_some());
+        result.points.retain(|point| point.predicted_time_us.is_some());
         if result.points.is_empty() {
-            bail!(
-                "{}",
-                result
-                    .notes
-                    .last()
-                    .map_or("it cannot be simulated", |why| why)
-            );
+            bail!("{}", result.notes.last().map_or("it cannot be simulated", |why| why));
         }
         Ok(result.points)
     }
@@ -180,11 +154,7 @@ impl Curve {
     pub fn error(&self, predicted: &[Point]) -> Error {
         let is_time = self.result().kind() == Kind::Latency || self.result().name == "copy";
         let sign = if is_time { 1.0 } else { -1.0 };
-        Error::of(
-            log_ratios(predicted)
-                .map(|ratio| (sign * ratio).exp_m1().abs())
-                .collect(),
-        )
+        Error::of(log_ratios(predicted).map(|ratio| (sign * ratio).exp_m1().abs()).collect())
     }
 
     /// The keys of the figures that such a curve measures, the likeliest first.

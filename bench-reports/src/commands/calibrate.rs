@@ -29,52 +29,29 @@ pub fn run(args: Args) -> Result<Status> {
     output::check_all(&[&args.output], &args.runs)?;
     let print = |text: String| output::print_beside(Some(&args.output), text);
     let start = Cluster::load(&args.sim)?;
-    start
-        .assumptions()
-        .iter()
-        .for_each(|assumed| print(format!("Assumed: {assumed}")));
+    start.assumptions().iter().for_each(|assumed| print(format!("Assumed: {assumed}")));
 
     let (mut curves, mut before) = (Vec::new(), Vec::new());
-    for curve in import::read_all(&args.runs)?
-        .into_iter()
-        .flat_map(Curve::all_of)
-    {
-        match curve
-            .check_usable(&start)
-            .and_then(|()| curve.predict(&start))
-        {
+    for curve in import::read_all(&args.runs)?.into_iter().flat_map(Curve::all_of) {
+        match curve.check_usable(&start).and_then(|()| curve.predict(&start)) {
             Ok(points) => {
                 before.push(curve.error(&points));
                 curves.push(curve);
             }
-            Err(why) => print(format!(
-                "Left out {} of {}: {why:#}",
-                curve.name(),
-                curve.label()
-            )),
+            Err(why) => print(format!("Left out {} of {}: {why:#}", curve.name(), curve.label())),
         }
     }
-    ensure!(
-        !curves.is_empty(),
-        "no measurement is left to calibrate with"
-    );
+    ensure!(!curves.is_empty(), "no measurement is left to calibrate with");
 
     let (fitted, changes) = calibration::fit(&start, &curves, |_| true)?;
-    let after = curves
-        .iter()
-        .map(|curve| Ok(curve.error(&curve.predict(&fitted)?)));
+    let after = curves.iter().map(|curve| Ok(curve.error(&curve.predict(&fitted)?)));
     let after = after.collect::<Result<Vec<Error>>>()?;
     print(errors_table(&curves, &before, &after));
     print(changes_table(&changes));
 
-    let fitted = fitted.named(format!(
-        "{}, calibrated",
-        start.name().trim_end_matches(", calibrated")
-    ));
-    output::write(
-        &args.output,
-        &fitted.to_toml(|key| source(key, &changes, &curves)),
-    )?;
+    let fitted =
+        fitted.named(format!("{}, calibrated", start.name().trim_end_matches(", calibrated")));
+    output::write(&args.output, &fitted.to_toml(|key| source(key, &changes, &curves)))?;
     Ok(Status::Fine)
 }
 
@@ -114,9 +91,5 @@ fn source(key: &str, changes: &[Change], curves: &[Curve]) -> Option<String> {
     let measured = curves.iter().filter(|curve| curve.keys().contains(&key));
     let mut labels: Vec<&str> = measured.map(Curve::label).collect();
     labels.dedup();
-    Some(format!(
-        "was {}; fitted to {}",
-        change.before,
-        labels.join(", ")
-    ))
+    Some(format!("was {}; fitted to {}", change.before, labels.join(", ")))
 }

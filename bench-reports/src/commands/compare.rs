@@ -35,32 +35,19 @@ pub struct Args {
 /// Compares the runs, prints the outcome and writes the files that were asked for.
 pub fn run(args: Args) -> Result<Status> {
     let (base, new) = (import::read(&args.base)?, import::read(&args.new)?);
-    let files: Vec<_> = args
-        .html
-        .iter()
-        .chain(&args.markdown)
-        .map(PathBuf::as_path)
-        .collect();
+    let files: Vec<_> = args.html.iter().chain(&args.markdown).map(PathBuf::as_path).collect();
     output::check_all(&files, &[&args.base, &args.new])?;
     let mut sides = [base.split(), new.split()];
     if args.base.file_name() == args.new.file_name() {
         for (side, path) in sides.iter_mut().zip([&args.base, &args.new]) {
-            side.iter_mut()
-                .for_each(|run| run.label = path.display().to_string());
+            side.iter_mut().for_each(|run| run.label = path.display().to_string());
         }
     }
-    let options = Options {
-        threshold_pct: args.threshold,
-        ignore_noise: args.ignore_noise,
-    };
+    let options = Options { threshold_pct: args.threshold, ignore_noise: args.ignore_noise };
     let comparison = Comparison::of_runs(&sides[0], &sides[1], options);
     for benchmark in &comparison.benchmarks {
         let (base, new) = (benchmark.base.run, benchmark.new.run);
-        let (simulated, real) = if base.simulated {
-            (base, new)
-        } else {
-            (new, base)
-        };
+        let (simulated, real) = if base.simulated { (base, new) } else { (new, base) };
         ensure!(
             args.allow_mixed || base.simulated == new.simulated,
             "{} is simulated and {} is from real hardware: pass --allow-mixed to compare them",

@@ -12,9 +12,7 @@ pub const HELP: &str = "Set the simulated machines up wrongly: no-peermem, no-dm
 pub fn parse(text: &str) -> Result<Defect> {
     let text = text.trim().to_ascii_lowercase();
     let on_node = |value: &str| -> Result<(usize, u32)> {
-        let (node, number) = value
-            .split_once(':')
-            .context("expected NODE:NUMBER after `=`")?;
+        let (node, number) = value.split_once(':').context("expected NODE:NUMBER after `=`")?;
         Ok((node.parse()?, number.parse()?))
     };
     Ok(match text.split_once('=').unwrap_or((&text, "")) {
@@ -33,10 +31,7 @@ pub fn parse(text: &str) -> Result<Defect> {
         }
         ("ethernet-port", value) => {
             let (node, nic) = on_node(value)?;
-            Defect::EthernetPort {
-                node,
-                nic: nic as usize,
-            }
+            Defect::EthernetPort { node, nic: nic as usize }
         }
         ("same-host-name", "") => Defect::SameHostName("node"),
         ("containers", "") => Defect::IsolatedContainers,

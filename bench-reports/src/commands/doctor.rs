@@ -51,18 +51,12 @@ pub fn run(args: Args) -> Result<Status> {
     let peers = args.peers.settings();
     let settings = viability::Settings {
         nics: args.nic,
-        nic: NicSettings {
-            gid_index: args.gid_index,
-            ..NicSettings::default()
-        },
+        nic: NicSettings { gid_index: args.gid_index, ..NicSettings::default() },
         ..viability::Settings::default()
     };
     let hardware = Hardware::new();
     if args.sim.is_some() || peers.own_rank(hardware.host())? == 0 {
-        output::check_all(
-            &args.outputs.paths().collect::<Vec<_>>(),
-            args.sim.as_slice(),
-        )?;
+        output::check_all(&args.outputs.paths().collect::<Vec<_>>(), args.sim.as_slice())?;
     }
     let report = match &args.sim {
         Some(name) => {
@@ -93,9 +87,8 @@ fn examine_simulated(
     settings: &viability::Settings,
 ) -> Result<Run> {
     let host_of = |rank| Some(simulation.host_of(rank));
-    let outcome = simulation.launch(peers, |rank, peers| {
-        examine(rank.backend(), peers, settings, &host_of)
-    });
+    let outcome =
+        simulation.launch(peers, |rank, peers| examine(rank.backend(), peers, settings, &host_of));
     let findings = outcome.errors().map(ToString::to_string).collect();
     let first = outcome.results.into_iter().next().flatten().transpose()?;
     let mut run = first.flatten().context("no simulated node is up")?;
@@ -129,16 +122,12 @@ fn absence(
     host_of: &dyn Fn(usize) -> Option<String>,
 ) -> Option<Check> {
     let absent = (0..ranks.len()).filter(|&rank| ranks[rank].is_none());
-    let names: BTreeSet<String> = absent
-        .map(|rank| host_of(rank).unwrap_or(format!("rank {rank}")))
-        .collect();
+    let names: BTreeSet<String> =
+        absent.map(|rank| host_of(rank).unwrap_or(format!("rank {rank}"))).collect();
     (!names.is_empty()).then(|| Check {
         name: "ranks".to_owned(),
         status: CheckStatus::Fail,
-        detail: format!(
-            "no answer from {}",
-            host_list(names.iter().map(String::as_str))
-        ),
+        detail: format!("no answer from {}", host_list(names.iter().map(String::as_str))),
         fix: Some("check that they are up, were started, and reach rank 0's address".to_owned()),
     })
 }

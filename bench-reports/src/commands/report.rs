@@ -43,7 +43,6 @@ pub fn run(args: Args) -> Result<Status> {
         }
     }
     args.outputs.print(table::runs(&runs));
-    args.outputs
-        .write_with(&Run::join(&runs), || html::page(&runs))?;
+    args.outputs.write_with(&Run::join(&runs), || html::page(&runs))?;
     Ok(Status::failed_if(runs.iter().any(Run::failed)))
 }

@@ -73,11 +73,7 @@ impl Figure<'_> {
 
 pub fn of<'a>(Entry { run, result }: Entry<'a>) -> BTreeMap<Subject<'a>, Figure<'a>> {
     let timed = |samples: &'a [f64], simulated| {
-        if run.simulated {
-            simulated
-        } else {
-            Noise::Samples(samples)
-        }
+        if run.simulated { simulated } else { Noise::Samples(samples) }
     };
     let mut figures = Vec::new();
     for point in &result.points {
@@ -88,36 +84,16 @@ pub fn of<'a>(Entry { run, result }: Entry<'a>) -> BTreeMap<Subject<'a>, Figure<
         let noise = timed(&allocator.samples_ns, Noise::Unrelated);
         figures.extend([
             (Subject::AllocatorTime, allocator.ns_per_pair, noise),
-            (
-                Subject::PeakReserved,
-                allocator.peak_reserved_bytes as f64,
-                Noise::None,
-            ),
-            (
-                Subject::SteadyReserved,
-                allocator.steady_reserved_bytes as f64,
-                Noise::None,
-            ),
+            (Subject::PeakReserved, allocator.peak_reserved_bytes as f64, Noise::None),
+            (Subject::SteadyReserved, allocator.steady_reserved_bytes as f64, Noise::None),
         ]);
     }
     for pair in &result.pairs {
         let (from, to) = result.ends(pair);
         let subject = Subject::Pair(pair.link, from, to);
-        figures.extend(
-            pair.gb_per_s
-                .map(|rate| (subject, rate, timed(&[], Noise::None))),
-        );
+        figures.extend(pair.gb_per_s.map(|rate| (subject, rate, timed(&[], Noise::None))));
     }
     (figures.into_iter().filter(|&(_, value, _)| value > 0.0))
-        .map(|(subject, value, noise)| {
-            (
-                subject,
-                Figure {
-                    subject,
-                    value,
-                    noise,
-                },
-            )
-        })
+        .map(|(subject, value, noise)| (subject, Figure { subject, value, noise }))
         .collect()
 }

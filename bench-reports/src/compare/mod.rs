@@ -117,11 +117,7 @@ impl<'a> Comparison<'a> {
         let mut base_left: Vec<Entry> = Entry::all(base).collect();
         let mut new_left: Vec<Entry> = Entry::all(new).collect();
         let mut pairs = take_equal(&mut base_left, &mut new_left, |r| (r.identity(), &r.place));
-        pairs.extend(take_equal(
-            &mut base_left,
-            &mut new_left,
-            Measurement::identity,
-        ));
+        pairs.extend(take_equal(&mut base_left, &mut new_left, Measurement::identity));
         pairs.extend(take_similar(&mut base_left, &mut new_left));
 
         let mut comparison = Self::of_pairs(pairs, options);
@@ -135,10 +131,7 @@ impl<'a> Comparison<'a> {
     /// Judges results that are already matched up, each as base and new.
     pub fn of_pairs(pairs: Vec<(Entry<'a>, Entry<'a>)>, options: Options) -> Self {
         let mut comparison = Self::default();
-        let matched: Vec<_> = pairs
-            .iter()
-            .map(|&pair| comparison.match_figures(pair))
-            .collect();
+        let matched: Vec<_> = pairs.iter().map(|&pair| comparison.match_figures(pair)).collect();
         let has_samples = |(base, new): &&(Figure, Figure)| base.is_sampled() || new.is_sampled();
         let sampled = matched.iter().flatten().filter(has_samples).count();
         let mut intervals = Intervals::new(FALSE_ALARM_RATE / sampled.max(1) as f64);
@@ -147,15 +140,8 @@ impl<'a> Comparison<'a> {
             let is_exact = base.run.simulated && new.run.simulated;
             let default_pct = if is_exact { 0.0 } else { REAL_THRESHOLD_PCT };
             let threshold_pct = options.threshold_pct.unwrap_or(default_pct);
-            let judge = |(base, new)| {
-                judge(
-                    base,
-                    new,
-                    threshold_pct,
-                    options.ignore_noise,
-                    &mut intervals,
-                )
-            };
+            let judge =
+                |(base, new)| judge(base, new, threshold_pct, options.ignore_noise, &mut intervals);
             comparison.benchmarks.push(Benchmark {
                 base,
                 new,
@@ -168,16 +154,12 @@ impl<'a> Comparison<'a> {
 
     /// Every figure that both sides have.
     pub fn changes(&self) -> impl Iterator<Item = &Change<'a>> {
-        self.benchmarks
-            .iter()
-            .flat_map(|benchmark| &benchmark.changes)
+        self.benchmarks.iter().flat_map(|benchmark| &benchmark.changes)
     }
 
     /// How many came out so.
     pub fn count(&self, outcome: Outcome) -> usize {
-        self.changes()
-            .filter(|change| change.outcome == outcome)
-            .count()
+        self.changes().filter(|change| change.outcome == outcome).count()
     }
 
     /// How many could be judged at all.
@@ -204,20 +186,12 @@ impl<'a> Comparison<'a> {
             }
         }
         for (list, entry, subjects) in [
-            (
-                &mut self.only_base,
-                base,
-                base_figures.into_keys().collect(),
-            ),
+            (&mut self.only_base, base, base_figures.into_keys().collect()),
             (&mut self.only_new, new, only_new),
         ] {
             if !subjects.is_empty() {
                 let subjects: Vec<String> = subjects.iter().map(Subject::to_string).collect();
-                list.push(format!(
-                    "{}: {}",
-                    wording::title(entry.result),
-                    subjects.join(", ")
-                ));
+                list.push(format!("{}: {}", wording::title(entry.result), subjects.join(", ")));
             }
         }
         matched
@@ -252,13 +226,7 @@ fn judge<'a>(
         value if value > bound || value < 1.0 / bound => Outcome::Noisy,
         _ => Outcome::Unchanged,
     };
-    Change {
-        subject: new.subject,
-        base: before.value(),
-        new: after.value(),
-        ratio,
-        outcome,
-    }
+    Change { subject: new.subject, base: before.value(), new: after.value(), ratio, outcome }
 }
 
 /// Takes out the results whose keys are equal, and pairs them in order.
@@ -269,16 +237,11 @@ fn take_equal<'a, K: Ord>(
 ) -> Vec<(Entry<'a>, Entry<'a>)> {
     let mut waiting: BTreeMap<K, VecDeque<Entry>> = BTreeMap::new();
     for entry in base.drain(..) {
-        waiting
-            .entry(key(entry.result))
-            .or_default()
-            .push_back(entry);
+        waiting.entry(key(entry.result)).or_default().push_back(entry);
     }
     let mut pairs = Vec::new();
     new.retain(|&entry| {
-        let partner = waiting
-            .get_mut(&key(entry.result))
-            .and_then(VecDeque::pop_front);
+        let partner = waiting.get_mut(&key(entry.result)).and_then(VecDeque::pop_front);
         pairs.extend(partner.map(|partner| (partner, entry)));
         partner.is_none()
     });
@@ -297,10 +260,7 @@ fn take_similar<'a>(
     }
     let is_similar = |a: &Measurement, b: &Measurement| {
         let both_ways = |result: &Measurement| {
-            result
-                .settings
-                .get("bidirectional")
-                .is_some_and(|v| v == "true")
+            result.settings.get("bidirectional").is_some_and(|v| v == "true")
         };
         (&a.name, a.ranks, both_ways(a)) == (&b.name, b.ranks, both_ways(b))
             && agree(a.nodes, b.nodes)
@@ -310,9 +270,7 @@ fn take_similar<'a>(
     };
     let mut pairs = Vec::new();
     new.retain(|&entry| {
-        let partner = base
-            .iter()
-            .position(|other| is_similar(other.result, entry.result));
+        let partner = base.iter().position(|other| is_similar(other.result, entry.result));
         pairs.extend(partner.map(|index| (base.remove(index), entry)));
         partner.is_none()
     });

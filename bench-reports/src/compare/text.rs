@@ -42,11 +42,7 @@ pub fn explanation(comparison: &Comparison) -> Vec<String> {
             "{} compared, with a threshold of {}%: {}.",
             wording::count(comparison.changes().count(), "figure"),
             first.threshold_pct,
-            if counts.is_empty() {
-                "the sizes differ".to_owned()
-            } else {
-                counts.join(", ")
-            }
+            if counts.is_empty() { "the sizes differ".to_owned() } else { counts.join(", ") }
         ),
     ];
     if base.simulated && new.simulated && (&base.cluster, base.seed) != (&new.cluster, new.seed) {
@@ -69,14 +65,8 @@ pub fn explanation(comparison: &Comparison) -> Vec<String> {
 pub fn lists<'a>(comparison: &'a Comparison) -> impl Iterator<Item = (&'static str, &'a [String])> {
     let lists = [
         ("Failures in the new run", &comparison.failures[..]),
-        (
-            "Only in the base, missing from the new run",
-            &comparison.only_base[..],
-        ),
-        (
-            "Only in the new run, missing from the base",
-            &comparison.only_new[..],
-        ),
+        ("Only in the base, missing from the new run", &comparison.only_base[..]),
+        ("Only in the new run, missing from the base", &comparison.only_new[..]),
     ];
     lists.into_iter().filter(|(_, items)| !items.is_empty())
 }
@@ -103,9 +93,7 @@ pub fn grid<'a>(
         .text("Figure", |(_, change)| Some(change.subject.to_string()))
         .number("Base", |(_, change)| Some(change.subject.show(change.base)))
         .number("New", |(_, change)| Some(change.subject.show(change.new)))
-        .number("Cost", |(_, change)| {
-            Some(wording::change(change.ratio.value))
-        })
+        .number("Cost", |(_, change)| Some(wording::change(change.ratio.value)))
         .number("Interval", |(_, Change { ratio, .. })| {
             let [low, high] = [ratio.low, ratio.high].map(wording::change);
             (ratio.low < ratio.high).then(|| format!("{low} to {high}"))
@@ -118,12 +106,7 @@ pub fn grid<'a>(
 /// The changes that deserve a look, the worst first.
 pub fn notable(comparison: &Comparison) -> Grid {
     let mut rows: Vec<_> = (comparison.benchmarks.iter())
-        .flat_map(|benchmark| {
-            benchmark
-                .changes
-                .iter()
-                .map(move |change| (benchmark, change))
-        })
+        .flat_map(|benchmark| benchmark.changes.iter().map(move |change| (benchmark, change)))
         .filter(|(_, change)| !matches!(change.outcome, Outcome::Unchanged | Outcome::NotJudged))
         .collect();
     let size = |change: &Change| change.ratio.value.ln().abs();
@@ -146,15 +129,8 @@ pub fn terminal(comparison: &Comparison) -> String {
 
 /// The comparison as Markdown, for a pull request.
 pub fn markdown(comparison: &Comparison) -> String {
-    let mut parts = vec![format!(
-        "### gdrkit compare: {}",
-        headline(comparison).to_lowercase()
-    )];
-    parts.extend(
-        explanation(comparison)
-            .iter()
-            .map(|line| escape_markdown(line)),
-    );
+    let mut parts = vec![format!("### gdrkit compare: {}", headline(comparison).to_lowercase())];
+    parts.extend(explanation(comparison).iter().map(|line| escape_markdown(line)));
     let grid = notable(comparison);
     if !grid.rows.is_empty() {
         parts.push(grid.to_markdown());
@@ -169,11 +145,7 @@ pub fn markdown(comparison: &Comparison) -> String {
 }
 
 fn bullets(items: &[String], show: fn(&str) -> String) -> String {
-    let mut lines: Vec<_> = items
-        .iter()
-        .take(MAX_ROWS)
-        .map(|i| format!("- {}", show(i)))
-        .collect();
+    let mut lines: Vec<_> = items.iter().take(MAX_ROWS).map(|i| format!("- {}", show(i))).collect();
     if items.len() > MAX_ROWS {
         lines.push(format!("- and {} more", items.len() - MAX_ROWS));
     }

@@ -39,12 +39,8 @@ pub struct Axis {
 impl Axis {
     /// An axis that takes in those of `values` that its scale holds.
     pub fn around(scale: Scale, values: impl Iterator<Item = f64>) -> Self {
-        let extremes = values
-            .filter(|&value| scale.holds(value))
-            .map(|value| (value, value));
-        let (min, max) = extremes
-            .reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
-            .unwrap_or((1.0, 1.0));
+        let extremes = values.filter(|&value| scale.holds(value)).map(|value| (value, value));
+        let (min, max) = extremes.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or((1.0, 1.0));
         let (low, high, ticks) = match scale {
             Scale::Linear => {
                 let (min, max) = (min.min(0.0), max.max(0.0));
@@ -61,27 +57,16 @@ impl Axis {
             Scale::Log => {
                 let (low, high) = (min / 1.5, max * 1.5);
                 let decades = (high / low).log10();
-                let digits: &[f64] = if decades < 3.0 {
-                    &[1.0, 2.0, 5.0]
-                } else {
-                    &[1.0]
-                };
+                let digits: &[f64] = if decades < 3.0 { &[1.0, 2.0, 5.0] } else { &[1.0] };
                 let powers = multiples((decades / 7.0).ceil(), low.log10().floor(), high.log10());
-                let ticks = powers
-                    .iter()
-                    .flat_map(|&p| digits.iter().map(move |d| d * 10f64.powf(p)));
-                (
-                    low,
-                    high,
-                    ticks.filter(|tick| (low..high).contains(tick)).collect(),
-                )
+                let ticks =
+                    powers.iter().flat_map(|&p| digits.iter().map(move |d| d * 10f64.powf(p)));
+                (low, high, ticks.filter(|tick| (low..high).contains(tick)).collect())
             }
             Scale::Bytes => {
                 let doublings = (max / min).log2();
                 let margin = (0.03 * doublings).max(0.3).exp2();
-                let step = [1.0, 2.0, 5.0]
-                    .into_iter()
-                    .find(|step| doublings <= 6.6 * step);
+                let step = [1.0, 2.0, 5.0].into_iter().find(|step| doublings <= 6.6 * step);
                 let powers = multiples(step.unwrap_or(10.0), min.log2(), max.log2());
                 let mut ticks: Vec<f64> = powers.into_iter().map(f64::exp2).collect();
                 if ticks.is_empty() {
@@ -90,12 +75,7 @@ impl Axis {
                 (min / margin, max * margin, ticks)
             }
         };
-        Self {
-            scale,
-            low,
-            high,
-            ticks,
-        }
+        Self { scale, low, high, ticks }
     }
 }
 
@@ -124,11 +104,7 @@ impl Ranged for Axis {
     }
 
     fn key_points<Hint: KeyPointHint>(&self, hint: Hint) -> Vec<f64> {
-        if hint.weight().allow_light_points() {
-            Vec::new()
-        } else {
-            self.ticks.clone()
-        }
+        if hint.weight().allow_light_points() { Vec::new() } else { self.ticks.clone() }
     }
 
     fn range(&self) -> Range<f64> {

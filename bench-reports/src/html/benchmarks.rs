@@ -29,9 +29,7 @@ pub fn sections(series: &[Series], has_many_runs: bool) -> Vec<Section> {
     let mut families: Vec<Vec<&Series>> = Vec::new();
     let mut indices = BTreeMap::new();
     for series in series {
-        let index = *indices
-            .entry(&series.latest().result.name)
-            .or_insert(families.len());
+        let index = *indices.entry(&series.latest().result.name).or_insert(families.len());
         families.resize(families.len().max(index + 1), Vec::new());
         families[index].push(series);
     }
@@ -64,15 +62,9 @@ fn section(family: &[&Series], has_many_runs: bool) -> Markup {
     let mut entries: Vec<Entry> = family.iter().map(|series| series.latest()).collect();
     // Earlier runs of a sweep are drawn too, as long as there are colours left.
     for age in 1..=MAX_EARLIER_RUNS {
-        let older = family
-            .iter()
-            .filter_map(|series| series.history.iter().rev().nth(age));
+        let older = family.iter().filter_map(|series| series.history.iter().rev().nth(age));
         let room = PALETTE.len().saturating_sub(entries.len());
-        entries.extend(
-            older
-                .filter(|entry| !entry.result.points.is_empty())
-                .take(room),
-        );
+        entries.extend(older.filter(|entry| !entry.result.points.is_empty()).take(room));
     }
     let (shared, names) = names(&entries, has_many_runs);
     html! {
@@ -88,9 +80,7 @@ fn section(family: &[&Series], has_many_runs: bool) -> Markup {
 
 /// The plots of the entries that sweep a size.
 fn sweeps(entries: &[Entry], names: &[String]) -> Markup {
-    let limits = entries
-        .iter()
-        .filter_map(|entry| entry.result.limit_gb_per_s);
+    let limits = entries.iter().filter_map(|entry| entry.result.limit_gb_per_s);
     let limit = limits.reduce(f64::max).unwrap_or(f64::INFINITY);
     // A curve far above the limit is on another path, and would flatten those that it bounds.
     let is_bounded = |entry: &Entry| verdict::best_rate(entry.result) <= Some(2.0 * limit);
@@ -119,25 +109,14 @@ fn names(entries: &[Entry], has_many_runs: bool) -> (String, Vec<String>) {
     let join = |phrases: Vec<&String>| phrases.into_iter().cloned().collect::<Vec<_>>().join(", ");
     let own = phrases.iter().zip(entries).map(|(own, entry)| {
         let name = join(own.iter().filter(|phrase| !is_shared(phrase)).collect());
-        if name.is_empty() {
-            wording::origin(entry.run)
-        } else {
-            name
-        }
+        if name.is_empty() { wording::origin(entry.run) } else { name }
     });
-    (
-        join(phrases[0].iter().filter(is_shared).collect()),
-        own.collect(),
-    )
+    (join(phrases[0].iter().filter(is_shared).collect()), own.collect())
 }
 
 /// All of a result but its curve.
 fn details(entry @ Entry { run, result }: Entry, name: &str, is_alone: bool) -> Markup {
-    let prefix = if is_alone {
-        String::new()
-    } else {
-        format!("{name}: ")
-    };
+    let prefix = if is_alone { String::new() } else { format!("{name}: ") };
     html! {
         @if !is_alone && result.points.is_empty() { h3 { (name) } }
         @if let Some(error) = &result.error { p.error { (prefix) "Failed: " (error) } }

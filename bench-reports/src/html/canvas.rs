@@ -53,9 +53,7 @@ pub fn draw(
         "\n",
     ]
     .iter()
-    .fold(shapes.to_owned(), |shapes, default| {
-        shapes.replace(default, "")
-    });
+    .fold(shapes.to_owned(), |shapes, default| shapes.replace(default, ""));
     html! {
         svg viewBox={ "0 0 " (size.0) " " (size.1) } role="img" aria-label=(name) {
             (PreEscaped(shapes))
@@ -71,9 +69,7 @@ pub fn draw(
 /// Text that is centred on its line, and starts, ends or is centred at its point.
 pub fn font(colour: &RGBColor, anchor: HPos) -> TextStyle<'_> {
     // plotters divides the size by 1.24.
-    TextStyle::from(("sans-serif", 12.4))
-        .color(colour)
-        .pos(Pos::new(anchor, VPos::Center))
+    TextStyle::from(("sans-serif", 12.4)).color(colour).pos(Pos::new(anchor, VPos::Center))
 }
 
 /// A colour for a style attribute.
@@ -85,9 +81,6 @@ pub fn css(RGBColor(red, green, blue): RGBColor) -> String {
 pub fn shorten(text: &str, most: usize) -> String {
     match text.chars().count() {
         length if length <= most => text.to_owned(),
-        length => "…"
-            .chars()
-            .chain(text.chars().skip(length + 1 - most))
-            .collect(),
+        length => "…".chars().chain(text.chars().skip(length + 1 - most)).collect(),
     }
 }

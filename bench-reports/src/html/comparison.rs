@@ -27,32 +27,21 @@ pub fn comparison_page(comparison: &Comparison) -> String {
     };
     let mut benchmarks: Vec<&Benchmark> = comparison.benchmarks.iter().collect();
     benchmarks.sort_by_key(|benchmark| !has_regressed(benchmark));
-    let sections = benchmarks
-        .iter()
-        .take(MAX_SECTIONS)
-        .map(|benchmark| Section {
-            title: benchmark.new.result.name.clone(),
-            body: section(benchmark),
-        });
+    let sections = benchmarks.iter().take(MAX_SECTIONS).map(|benchmark| Section {
+        title: benchmark.new.result.name.clone(),
+        body: section(benchmark),
+    });
     let subtitle = html! {
         @if let Some(Benchmark { base, new, .. }) = benchmarks.first() {
             (base.run.label) " " (parts::badge(base.run)) " → " (new.run.label) " " (parts::badge(new.run))
         }
     };
     let verdict = parts::verdict(mood, &text::headline(comparison), body);
-    parts::document(
-        "gdrkit comparison",
-        subtitle,
-        verdict,
-        &sections.collect::<Vec<_>>(),
-    )
+    parts::document("gdrkit comparison", subtitle, verdict, &sections.collect::<Vec<_>>())
 }
 
 fn has_regressed(benchmark: &Benchmark) -> bool {
-    benchmark
-        .changes
-        .iter()
-        .any(|change| change.outcome == Outcome::Regressed)
+    benchmark.changes.iter().any(|change| change.outcome == Outcome::Regressed)
 }
 
 fn section(benchmark: &Benchmark) -> Markup {
@@ -67,19 +56,13 @@ fn section(benchmark: &Benchmark) -> Markup {
             let ratio = change.ratio;
             curve.points.push((bytes as f64, pct(ratio.value)));
             if ratio.low < ratio.high {
-                curve
-                    .band
-                    .push((bytes as f64, pct(ratio.low), pct(ratio.high)));
+                curve.band.push((bytes as f64, pct(ratio.low), pct(ratio.high)));
             }
         }
     }
     let sides = [benchmark.new, benchmark.base];
     let names = [("new", sides[0]), ("base", sides[1])].map(|(side, entry)| {
-        format!(
-            "{side}: {}, {}",
-            entry.run.label,
-            wording::origin(entry.run)
-        )
+        format!("{side}: {}, {}", entry.run.label, wording::origin(entry.run))
     });
     let threshold = benchmark.threshold_pct;
     let curves = [curve];
@@ -94,11 +77,7 @@ fn section(benchmark: &Benchmark) -> Markup {
         curves: &curves,
         limits: vec![(threshold, format!("threshold: {threshold}%"))],
     };
-    let mut rows: Vec<_> = benchmark
-        .changes
-        .iter()
-        .map(|change| (benchmark, change))
-        .collect();
+    let mut rows: Vec<_> = benchmark.changes.iter().map(|change| (benchmark, change)).collect();
     if rows.len() > MAX_ROWS {
         rows.sort_by_key(|(_, change)| change.outcome);
     }

@@ -23,9 +23,7 @@ pub fn sweep(entries: &[Entry], names: &[String]) -> Markup {
         for (style, (entry, name)) in entries.iter().zip(names).enumerate() {
             let at = |time: fn(&Point) -> Option<f64>| -> Vec<(f64, f64)> {
                 let points = entry.result.points.iter();
-                points
-                    .filter_map(|p| Some((p.bytes as f64, figure(p, time(p)?))))
-                    .collect()
+                points.filter_map(|p| Some((p.bytes as f64, figure(p, time(p)?)))).collect()
             };
             let spread = entry.result.points.iter().filter_map(|point| {
                 let (fast, slow) = point.min_us.zip(point.p99_us).or(point.sample_range_us())?;
@@ -44,11 +42,7 @@ pub fn sweep(entries: &[Entry], names: &[String]) -> Markup {
                 band,
             });
             let predicted = at(|point| point.predicted_time_us);
-            if let Some(expected) = entry
-                .run
-                .expectation
-                .as_ref()
-                .filter(|_| !predicted.is_empty())
+            if let Some(expected) = entry.run.expectation.as_ref().filter(|_| !predicted.is_empty())
             {
                 curves.push(Curve {
                     name: format!("predicted: simulated {}", expected.cluster),
@@ -65,10 +59,7 @@ pub fn sweep(entries: &[Entry], names: &[String]) -> Markup {
     let times = curves(|_, time_us| time_us);
     let mut limits: Vec<(f64, String)> = (entries.iter())
         .filter_map(|e| {
-            Some((
-                e.result.limit_gb_per_s?,
-                format!("limit: {}", verdict::limit(e.result)?),
-            ))
+            Some((e.result.limit_gb_per_s?, format!("limit: {}", verdict::limit(e.result)?)))
         })
         .collect();
     limits.sort_by(|a, b| b.0.total_cmp(&a.0));
@@ -127,9 +118,7 @@ pub fn allocator(entry: Entry, allocator: &Allocator) -> Markup {
         ..Curve::default()
     };
     let curves = [
-        curve("reserved from the device", 1, |sample| {
-            sample.reserved_bytes
-        }),
+        curve("reserved from the device", 1, |sample| sample.reserved_bytes),
         curve("live: held by the trace", 0, |sample| sample.live_bytes),
     ];
     let timeline = Plot {
@@ -155,12 +144,8 @@ pub fn allocator(entry: Entry, allocator: &Allocator) -> Markup {
 pub fn trend(series: &Series) -> Markup {
     let trends = series.trends();
     let latest = series.latest();
-    let place = |position: f64| {
-        format!(
-            "{position}: {}",
-            series.history[position as usize - 1].run.label
-        )
-    };
+    let place =
+        |position: f64| format!("{position}: {}", series.history[position as usize - 1].run.label);
     html! {
         @if !trends.is_empty() {
             h3 { "Trend over " (series.history.len()) " runs " small { (wording::title(latest.result)) } }

@@ -47,8 +47,7 @@ enum Slot<'a> {
 
 impl<'a> Slot<'a> {
     fn of(end: &'a Endpoint) -> Self {
-        end.gpu
-            .map_or(Self::Nic(end.nic.as_deref().unwrap_or_default()), Self::Gpu)
+        end.gpu.map_or(Self::Nic(end.nic.as_deref().unwrap_or_default()), Self::Gpu)
     }
 }
 
@@ -77,20 +76,14 @@ pub fn render(result: &Measurement, link: Link, is_simulated: bool) -> Markup {
     let cells: usize = groups().map(|(_, pairs)| pairs.len()).sum();
     if cells > MAX_CELLS {
         hosts.sort_by_cached_key(|host| {
-            let rates = host
-                .groups
-                .values()
-                .flatten()
-                .map(|pair| pair.gb_per_s.unwrap_or(0.0));
+            let rates = host.groups.values().flatten().map(|pair| pair.gb_per_s.unwrap_or(0.0));
             rates.fold(f64::INFINITY, f64::min).to_bits()
         });
         hosts.truncate((all_hosts * MAX_CELLS / cells).max(1));
     }
     let row_height = if hosts.len() <= 8 { 26 } else { 15 };
-    let panel_size = hosts
-        .len()
-        .div_ceil(if hosts.len() > 8 { 2 } else { 1 })
-        .clamp(1, HOSTS_IN_A_PANEL);
+    let panel_size =
+        hosts.len().div_ceil(if hosts.len() > 8 { 2 } else { 1 }).clamp(1, HOSTS_IN_A_PANEL);
     let name = format!("{link} pairs");
     html! {
         figure.heat-map {
@@ -126,21 +119,14 @@ fn hosts(result: &Measurement, link: Link) -> Vec<Host<'_>> {
     let mut rows = BTreeMap::new();
     for end in &result.endpoints {
         rows.entry(&end.host).or_insert_with(|| {
-            hosts.push(Host {
-                name: &end.host,
-                groups: BTreeMap::new(),
-            });
+            hosts.push(Host { name: &end.host, groups: BTreeMap::new() });
             hosts.len() - 1
         });
     }
     for pair in result.pairs.iter().filter(|pair| pair.link == link) {
         let (from, to) = result.ends(pair);
         for end in [from, to] {
-            hosts[rows[&end.host]]
-                .groups
-                .entry(Slot::of(end))
-                .or_default()
-                .push(pair);
+            hosts[rows[&end.host]].groups.entry(Slot::of(end)).or_default().push(pair);
         }
     }
     hosts.retain(|host| !host.groups.is_empty());
@@ -193,11 +179,7 @@ impl Map<'_> {
     }
 
     fn colour(&self, pair: &Pair) -> RGBColor {
-        let step = |rate: f64| {
-            STEPS
-                .iter()
-                .find(|step| 100.0 * rate / self.median < step.0)
-        };
+        let step = |rate: f64| STEPS.iter().find(|step| 100.0 * rate / self.median < step.0);
         pair.gb_per_s.and_then(step).map_or(INK, |step| step.1)
     }
 
@@ -206,17 +188,11 @@ impl Map<'_> {
         for pair in pairs {
             let (from, to) = self.result.ends(pair);
             let is_sender = from.host == host && Slot::of(from) == slot;
-            let (own, way, other) = if is_sender {
-                (from, "to", to)
-            } else {
-                (to, "from", from)
-            };
+            let (own, way, other) = if is_sender { (from, "to", to) } else { (to, "from", from) };
             if lines.is_empty() {
                 lines.push(own.to_string());
             }
-            let rate = pair
-                .gb_per_s
-                .map_or("failed".to_owned(), |r| wording::figure(r) + " GB/s");
+            let rate = pair.gb_per_s.map_or("failed".to_owned(), |r| wording::figure(r) + " GB/s");
             lines.push(match other.gpu {
                 Some(gpu) if other.host == host => format!("{rate} {way} GPU {gpu}"),
                 _ => format!("{rate} {way} {other}"),

@@ -35,10 +35,7 @@ const MAX_OF_A_KIND: usize = 16;
 pub fn page(runs: &[Run]) -> String {
     let series = Series::of(runs);
     let has_many_runs = runs.len() > 1;
-    let section = |title: &str, body: Markup| Section {
-        title: title.to_owned(),
-        body,
-    };
+    let section = |title: &str, body: Markup| Section { title: title.to_owned(), body };
     let whose =
         |run: &Run| html! { @if has_many_runs { h3 { (run.label) " " (parts::badge(run)) } } };
     let newest = || runs.iter().rev();
@@ -87,12 +84,7 @@ pub fn page(runs: &[Run]) -> String {
         }),
     ]);
     sections.retain(|section| !section.body.0.is_empty());
-    parts::document(
-        "gdrkit report",
-        subtitle(runs),
-        summary::verdict(runs, &series),
-        &sections,
-    )
+    parts::document("gdrkit report", subtitle(runs), summary::verdict(runs, &series), &sections)
 }
 
 fn subtitle(runs: &[Run]) -> Markup {
@@ -104,11 +96,7 @@ fn subtitle(runs: &[Run]) -> Markup {
             (wording::count(runs.len(), "run"))
         };
     };
-    let place = run
-        .cluster
-        .as_ref()
-        .or(run.machine.get("host"))
-        .unwrap_or(&run.label);
+    let place = run.cluster.as_ref().or(run.machine.get("host")).unwrap_or(&run.label);
     html! {
         (parts::badge(run)) " " (place)
         @if let Some(started) = wording::started(run) { " · " (started) }
@@ -118,9 +106,7 @@ fn subtitle(runs: &[Run]) -> Markup {
 
 /// What it takes to repeat a run.
 fn provenance(run: &Run) -> Markup {
-    let elapsed = run
-        .wall_clock
-        .map(|clock| wording::time(1e6 * clock.elapsed_s));
+    let elapsed = run.wall_clock.map(|clock| wording::time(1e6 * clock.elapsed_s));
     let facts = [
         ("figures", Some(wording::origin(run))),
         ("cluster", run.cluster.clone()),

@@ -82,21 +82,13 @@ impl Plot<'_> {
             .draw()?;
 
         let mut labelled: Vec<i32> = Vec::new();
-        for (limit, label) in self
-            .limits
-            .iter()
-            .filter(|limit| self.y_scale.holds(limit.0))
-        {
+        for (limit, label) in self.limits.iter().filter(|limit| self.y_scale.holds(limit.0)) {
             let [left, right] =
                 [across.start, across.end].map(|x| chart.backend_coord(&(x, *limit)));
             area.draw(&PathElement::new([left, right], INK.mix(0.75)))?;
             if labelled.iter().all(|y| (y - left.1).abs() > 14) {
                 labelled.push(left.1);
-                area.draw_text(
-                    label,
-                    &canvas::font(&INK, HPos::Left),
-                    (left.0 + 6, left.1 - 9),
-                )?;
+                area.draw_text(label, &canvas::font(&INK, HPos::Left), (left.0 + 6, left.1 - 9))?;
             }
         }
         let pixel = |x: f64, y: f64| {
@@ -107,10 +99,8 @@ impl Plot<'_> {
             curve.paint(area, &pixel)?;
         }
         let (columns, rows) = chart.plotting_area().get_pixel_range();
-        let mut places: Vec<f64> = points()
-            .map(|p| p.0)
-            .filter(|&x| self.x_scale.holds(x))
-            .collect();
+        let mut places: Vec<f64> =
+            points().map(|p| p.0).filter(|&x| self.x_scale.holds(x)).collect();
         places.sort_by(f64::total_cmp);
         places.dedup();
         let stride = places.len().div_ceil(MAX_HOVERS).max(1);
@@ -155,26 +145,17 @@ impl Curve {
     fn paint(&self, area: &Area, pixel: &dyn Fn(f64, f64) -> Option<(i32, i32)>) -> Drawn {
         let colour = self.colour();
         let lows = self.band.iter().filter_map(|&(x, low, _)| pixel(x, low));
-        let highs = self
-            .band
-            .iter()
-            .rev()
-            .filter_map(|&(x, _, high)| pixel(x, high));
+        let highs = self.band.iter().rev().filter_map(|&(x, _, high)| pixel(x, high));
         let outline: Vec<_> = lows.chain(highs).collect();
         match outline[..] {
             [] => {}
-            [low, high] => area.draw(&PathElement::new(
-                [low, high],
-                colour.mix(0.3).stroke_width(6),
-            ))?,
+            [low, high] => {
+                area.draw(&PathElement::new([low, high], colour.mix(0.3).stroke_width(6)))?
+            }
             _ => area.draw(&Polygon::new(outline, colour.mix(0.2)))?,
         }
 
-        let mut line: Vec<_> = self
-            .points
-            .iter()
-            .filter_map(|&(x, y)| pixel(x, y))
-            .collect();
+        let mut line: Vec<_> = self.points.iter().filter_map(|&(x, y)| pixel(x, y)).collect();
         line.dedup();
         // plotters would draw each dash as an element; the style sheet dashes lines of width 3.
         let width = if self.is_dashed { 3 } else { 2 };
@@ -182,24 +163,16 @@ impl Curve {
         if line.len() > MAX_MARKERS || (self.is_dashed && line.len() > 1) {
             return Ok(());
         }
-        let fill = if self.is_dashed {
-            colour.into()
-        } else {
-            colour.filled()
-        };
+        let fill = if self.is_dashed { colour.into() } else { colour.filled() };
         for (x, y) in line {
             match self.style % MARKERS.len() {
                 _ if self.is_dashed => area.draw(&Circle::new((x, y), 6, fill)),
                 0 => area.draw(&Circle::new((x, y), 3, fill)),
                 1 => area.draw(&Rectangle::new([(x - 3, y - 3), (x + 3, y + 3)], fill)),
-                2 => area.draw(&Polygon::new(
-                    [(x, y - 4), (x + 4, y + 3), (x - 4, y + 3)],
-                    fill,
-                )),
-                _ => area.draw(&Polygon::new(
-                    [(x, y - 4), (x + 4, y), (x, y + 4), (x - 4, y)],
-                    fill,
-                )),
+                2 => area.draw(&Polygon::new([(x, y - 4), (x + 4, y + 3), (x - 4, y + 3)], fill)),
+                _ => {
+                    area.draw(&Polygon::new([(x, y - 4), (x + 4, y), (x, y + 4), (x - 4, y)], fill))
+                }
             }?;
         }
         Ok(())

@@ -38,12 +38,7 @@ pub fn verdict(runs: &[Run], series: &[Series]) -> Markup {
 fn speed_tile(verdict: &Verdict) -> Markup {
     let name = "Share of line rate";
     let Some((Entry { result, .. }, share)) = verdict.line_rate else {
-        return tile(
-            name,
-            Mood::Plain,
-            "–",
-            "no limit is known; --expect CLUSTER supplies one",
-        );
+        return tile(name, Mood::Plain, "–", "no limit is known; --expect CLUSTER supplies one");
     };
     let remark = format!(
         "{}: {} of {}",
@@ -51,11 +46,7 @@ fn speed_tile(verdict: &Verdict) -> Markup {
         wording::figure(verdict::best_rate(result).unwrap_or_default()),
         verdict::limit(result).unwrap_or_default()
     );
-    let mood = if share >= 85.0 {
-        Mood::Good
-    } else {
-        Mood::Plain
-    };
+    let mood = if share >= 85.0 { Mood::Good } else { Mood::Plain };
     tile(name, mood, &format!("{share:.0}%"), &remark)
 }
 
@@ -73,12 +64,9 @@ fn wrong_tile(verdict: &Verdict, runs: &[Run]) -> Markup {
     match verdict.wrong {
         // Old nccl-tests says that checks failed, and gives no count of elements.
         Some(0) if has_error => tile(name, Mood::Plain, "–", "a benchmark failed: see below"),
-        wrong => count_tile(
-            name,
-            wrong,
-            "elements, in the verified payloads",
-            "no payload was verified",
-        ),
+        wrong => {
+            count_tile(name, wrong, "elements, in the verified payloads", "no payload was verified")
+        }
     }
 }
 
@@ -98,14 +86,10 @@ fn origin_tile(runs: &[Run]) -> Markup {
     let simulated = runs.iter().filter(|run| run.simulated).count();
     let (value, remark) = match simulated {
         0 => ("Real", "measured on hardware".to_owned()),
-        all if all == runs.len() => (
-            "Simulated",
-            "from a model; no hardware was measured".to_owned(),
-        ),
-        some => (
-            "Mixed",
-            format!("{some} of {} runs are simulated", runs.len()),
-        ),
+        all if all == runs.len() => {
+            ("Simulated", "from a model; no hardware was measured".to_owned())
+        }
+        some => ("Mixed", format!("{some} of {} runs are simulated", runs.len())),
     };
     tile("Figures", Mood::Plain, value, &remark)
 }
@@ -121,42 +105,29 @@ pub fn overview(series: &[Series], has_many_runs: bool) -> Markup {
     let grid = Grid::of(&entries)
         .text("Benchmark", |entry| Some(entry.result.name.clone()))
         .number("Best\n(GB/s)", |entry| {
-            verdict::best_rate(entry.result)
-                .filter(|_| is_rate(entry))
-                .map(wording::figure)
+            verdict::best_rate(entry.result).filter(|_| is_rate(entry)).map(wording::figure)
         })
         .number("Of the\nlimit", |entry| {
             let share = verdict::limit_share_pct(entry.result).filter(|_| is_rate(entry))?;
             Some(format!("{share:.0}%"))
         })
         .number("Of predicted,\nat worst", |entry| {
-            let shares = entry
-                .result
-                .points
-                .iter()
-                .filter_map(Point::predicted_share_pct);
+            let shares = entry.result.points.iter().filter_map(Point::predicted_share_pct);
             Some(format!("{:.0}%", shares.reduce(f64::min)?))
         })
-        .number("Shortest\ntime", |Entry { result, .. }| {
-            match &result.allocator {
-                Some(allocator) => Some(format!(
-                    "{} ns a pair",
-                    wording::figure(allocator.ns_per_pair)
-                )),
-                None => (result.points.iter())
-                    .min_by(|a, b| a.time_us.total_cmp(&b.time_us))
-                    .map(|p| format!("{} at {}", wording::time(p.time_us), size::format(p.bytes))),
+        .number("Shortest\ntime", |Entry { result, .. }| match &result.allocator {
+            Some(allocator) => {
+                Some(format!("{} ns a pair", wording::figure(allocator.ns_per_pair)))
             }
+            None => (result.points.iter())
+                .min_by(|a, b| a.time_us.total_cmp(&b.time_us))
+                .map(|p| format!("{} at {}", wording::time(p.time_us), size::format(p.bytes))),
         })
-        .text("Bottleneck at best\n(simulated)", |entry| {
-            match is_rate(entry) {
-                true => fastest(entry)?.bottleneck.clone(),
-                false => entry.result.points.first()?.bottleneck.clone(),
-            }
+        .text("Bottleneck at best\n(simulated)", |entry| match is_rate(entry) {
+            true => fastest(entry)?.bottleneck.clone(),
+            false => entry.result.points.first()?.bottleneck.clone(),
         })
-        .text("With", |entry| {
-            Some(wording::conditions(entry.result).join(", "))
-        })
+        .text("With", |entry| Some(wording::conditions(entry.result).join(", ")))
         .text("From", |entry| {
             has_many_runs.then(|| format!("{}, {}", entry.run.label, wording::origin(entry.run)))
         })

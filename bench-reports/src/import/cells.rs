@@ -5,15 +5,11 @@ pub fn plain_text(text: &str) -> String {
     let text = anstream::adapter::strip_str(text).to_string();
     // A tag such as `[1,0]<stdout>:` precedes each write, and a row takes several.
     let pieces = text.split_inclusive("]<stdout>:").map(|piece| {
-        let tagged = piece
-            .strip_suffix("]<stdout>:")
-            .and_then(|rest| rest.rsplit_once('['));
+        let tagged = piece.strip_suffix("]<stdout>:").and_then(|rest| rest.rsplit_once('['));
         tagged.map_or(piece, |(before, _)| before)
     });
     let text: String = pieces.collect();
-    text.replace("\r\n", "\n")
-        .replace('\r', "\n")
-        .replace('\u{2212}', "-")
+    text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{2212}', "-")
 }
 
 /// The lines, numbered from 1.
@@ -50,10 +46,7 @@ pub struct Figure {
 
 impl Figure {
     pub fn parse(cell: &str) -> Option<Self> {
-        let value = cell
-            .parse()
-            .ok()
-            .filter(|value| (0.0..1e30).contains(value))?;
+        let value = cell.parse().ok().filter(|value| (0.0..1e30).contains(value))?;
         let (digits, exponent) = cell.split_once(['e', 'E']).unwrap_or((cell, "0"));
         let decimals = digits.split_once('.').map_or(0, |(_, rest)| rest.len());
         let rounding = 0.5 * 10f64.powf(exponent.parse::<f64>().ok()? - decimals as f64);
@@ -61,10 +54,7 @@ impl Figure {
     }
 
     pub fn times(self, factor: f64) -> Self {
-        Self {
-            value: self.value * factor,
-            rounding: self.rounding * factor,
-        }
+        Self { value: self.value * factor, rounding: self.rounding * factor }
     }
 
     pub fn low(self) -> f64 {

@@ -56,19 +56,11 @@ pub fn read_all(paths: &[PathBuf]) -> Result<Vec<Run>> {
 pub fn parse(text: &str, label: &str) -> Result<Run> {
     ensure!(!text.trim().is_empty(), "the file is empty");
     let is_json = text.trim_start().starts_with('{') || text.contains("\"simulated\":");
-    let mut runs = if is_json {
-        parse_json(text, label)?
-    } else {
-        parse_log(text, label)?
-    };
+    let mut runs = if is_json { parse_json(text, label)? } else { parse_log(text, label)? };
     for run in runs.iter_mut().filter(|run| run.label.is_empty()) {
         run.label = label.to_owned();
     }
-    Ok(if runs.len() == 1 {
-        runs.remove(0)
-    } else {
-        Run::join(&runs)
-    })
+    Ok(if runs.len() == 1 { runs.remove(0) } else { Run::join(&runs) })
 }
 
 fn parse_json(text: &str, label: &str) -> Result<Vec<Run>> {
@@ -116,13 +108,7 @@ struct Importer {
 
 impl Importer {
     fn new(tool: Tool) -> Self {
-        Self {
-            run: Run {
-                tool,
-                ..Run::default()
-            },
-            known: BTreeMap::new(),
-        }
+        Self { run: Run { tool, ..Run::default() }, known: BTreeMap::new() }
     }
 
     fn add(&mut self, mut table: Measurement) {

@@ -16,11 +16,8 @@ const GB_PER_MIB: f64 = 0.001_048_576;
 const GB_PER_GBIT: f64 = 0.125;
 
 /// Lines of the banner that tell curves apart, and the setting that each becomes.
-const SETTINGS: [(&str, &str); 3] = [
-    ("number of qps", "qps"),
-    ("connection type", "connection"),
-    ("mtu", "mtu"),
-];
+const SETTINGS: [(&str, &str); 3] =
+    [("number of qps", "qps"), ("connection type", "connection"), ("mtu", "mtu")];
 
 /// Lines of the banner that describe the machine, and the fact that each becomes.
 const FACTS: [(&str, &str); 4] = [
@@ -43,9 +40,7 @@ pub fn parse(text: &str, label: &str) -> Result<Run> {
             }
             banner.used = true;
         } else if let Some(table) = table.as_mut().filter(|table| table.has_row(&row)) {
-            table
-                .add_row(&row, number)
-                .with_context(|| format!("line {number}"))?;
+            table.add_row(&row, number).with_context(|| format!("line {number}"))?;
         } else {
             banner.read(line);
             if let Some(table) = table.as_mut().filter(|_| line.contains("-----")) {
@@ -83,11 +78,7 @@ pub fn parse_json(text: &str, label: &str) -> Result<Run> {
             let rough = bytes * rate / 1e3;
             let is_gbit = bandwidth * GB_PER_GBIT < 10.0 * rough;
             let fine = bandwidth * if is_gbit { GB_PER_GBIT } else { GB_PER_MIB };
-            if bandwidth < 5.0 {
-                1.0 / rate
-            } else {
-                bytes / fine / 1e3
-            }
+            if bandwidth < 5.0 { 1.0 / rate } else { bytes / fine / 1e3 }
         }
         _ => (get("t_typical").or(get("t_avg"))).context("it has no bandwidth and no latency")?,
     };
@@ -123,14 +114,9 @@ impl Banner {
         let words = lower.replace('_', " ");
         let is_title = words.contains("bw test") || words.contains("latency test");
         let is_command = words.contains("ib ") && (lower.contains("_bw") || lower.contains("_lat"));
-        let is_gpu = [
-            "--use_cuda",
-            "--use_rocm",
-            "allocated gpu buffer",
-            "device name = [",
-        ]
-        .iter()
-        .any(|mark| lower.contains(mark));
+        let is_gpu = ["--use_cuda", "--use_rocm", "allocated gpu buffer", "device name = ["]
+            .iter()
+            .any(|mark| lower.contains(mark));
         if self.used && (is_title || is_command || is_gpu) {
             *self = Self::default();
         }
@@ -149,10 +135,7 @@ impl Banner {
             // On RoCE every LID is 0. The last GID above a table is the peer's.
             *peer = gid_name(gid.trim());
         }
-        for (pairs, into) in [
-            (&SETTINGS[..], &mut self.settings),
-            (&FACTS[..], &mut self.facts),
-        ] {
+        for (pairs, into) in [(&SETTINGS[..], &mut self.settings), (&FACTS[..], &mut self.facts)] {
             for (key, name) in pairs {
                 if let Some(value) = value_of(line, &lower, key) {
                     into.insert((*name).to_owned(), value.to_owned());
@@ -178,30 +161,16 @@ impl Banner {
             );
         }
         let label = label.to_ascii_lowercase();
-        let named_gpu = label
-            .split(|c: char| !c.is_alphanumeric())
-            .any(|word| word == "cuda");
+        let named_gpu = label.split(|c: char| !c.is_alphanumeric()).any(|word| word == "cuda");
         if named_gpu && !self.on_gpu {
             assumptions.push("GPU memory, because the file's name says cuda".to_owned());
         }
-        result.memory = Some(
-            if self.on_gpu || named_gpu {
-                "gpu"
-            } else {
-                "host"
-            }
-            .to_owned(),
-        );
+        result.memory = Some(if self.on_gpu || named_gpu { "gpu" } else { "host" }.to_owned());
         result.place = self.facts.get("nic").map(|nic| match &self.peer {
             Some(peer) => format!("{nic} to {peer}"),
             None => nic.clone(),
         });
-        Table {
-            result,
-            assumptions,
-            facts: self.facts.clone(),
-            ..Table::default()
-        }
+        Table { result, assumptions, facts: self.facts.clone(), ..Table::default() }
     }
 }
 
@@ -267,12 +236,7 @@ impl Table {
             is_latency || has("bw average"),
             "line {number}: the perftest heading has neither `BW average[unit]` nor `t_avg[usec]`"
         );
-        Ok(Some(Self {
-            columns,
-            prefix,
-            heading_line: number,
-            ..banner.table(is_latency, label)
-        }))
+        Ok(Some(Self { columns, prefix, heading_line: number, ..banner.table(is_latency, label) }))
     }
 
     /// Whether the line starts with a size and a count, and so is meant as a row. A row of
@@ -327,9 +291,8 @@ impl Table {
             value("t_typical").or(value("t_avg")).unwrap_or_default()
         };
         if !time_us.is_normal() {
-            self.result.error = Some(format!(
-                "line {number}: perftest measured nothing at {bytes} B"
-            ));
+            self.result.error =
+                Some(format!("line {number}: perftest measured nothing at {bytes} B"));
             return Ok(());
         }
         self.result.points.push(Point {

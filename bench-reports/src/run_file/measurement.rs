@@ -73,11 +73,7 @@ pub struct Measurement {
 impl Measurement {
     /// A result with nothing in it yet.
     pub fn new(name: impl Into<String>, ranks: u32) -> Self {
-        Self {
-            name: name.into(),
-            ranks,
-            ..Self::default()
-        }
+        Self { name: name.into(), ranks, ..Self::default() }
     }
 
     /// Adds an entry to `settings`.
@@ -87,15 +83,7 @@ impl Measurement {
 
     /// What two results agree in if they are of the same benchmark, for trends and comparisons.
     pub fn identity(&self) -> impl Ord + std::fmt::Debug {
-        let Self {
-            name,
-            ranks,
-            nodes,
-            memory,
-            lane,
-            settings,
-            ..
-        } = self;
+        let Self { name, ranks, nodes, memory, lane, settings, .. } = self;
         (name, ranks, nodes, memory, lane, settings)
     }
 
@@ -146,10 +134,7 @@ impl Measurement {
 
     /// Holds a file to what the code that shows it relies on.
     pub(super) fn validate(&self, joined_runs: usize) -> Result<()> {
-        ensure!(
-            self.run.is_none_or(|run| run < joined_runs),
-            "it names a run that is not listed"
-        );
+        ensure!(self.run.is_none_or(|run| run < joined_runs), "it names a run that is not listed");
         // serde reads a flattened group that is damaged as one that is absent.
         let is_explained = self.error.is_some() || !self.notes.is_empty();
         ensure!(
@@ -238,12 +223,7 @@ pub struct Point {
 impl Point {
     /// A point with its bandwidth worked out.
     pub fn new(bytes: u64, time_us: f64) -> Self {
-        Self {
-            bytes,
-            time_us,
-            gb_per_s: bytes as f64 / time_us / 1e3,
-            ..Self::default()
-        }
+        Self { bytes, time_us, gb_per_s: bytes as f64 / time_us / 1e3, ..Self::default() }
     }
 
     /// The bandwidth to hold against the hardware's limit: bus bandwidth, where there is one.
@@ -254,9 +234,7 @@ impl Point {
     /// The fastest and the slowest sample, if there are several.
     pub fn sample_range_us(&self) -> Option<(f64, f64)> {
         let extreme = |pick: fn(f64, f64) -> f64| self.samples_us.iter().copied().reduce(pick);
-        extreme(f64::min)
-            .zip(extreme(f64::max))
-            .filter(|_| self.samples_us.len() > 1)
+        extreme(f64::min).zip(extreme(f64::max)).filter(|_| self.samples_us.len() > 1)
     }
 
     /// The measured speed as a percentage of the predicted one.

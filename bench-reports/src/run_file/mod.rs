@@ -110,10 +110,7 @@ impl Run {
             cluster,
             command: command_line(arguments.map(|word| word.to_string_lossy().into_owned())),
             versions: [("gdrkit".to_owned(), env!("CARGO_PKG_VERSION").to_owned())].into(),
-            wall_clock: Some(WallClock {
-                started_unix_s: unix_time_s(),
-                elapsed_s: 0.0,
-            }),
+            wall_clock: Some(WallClock { started_unix_s: unix_time_s(), elapsed_s: 0.0 }),
             ..Self::default()
         }
     }
@@ -159,10 +156,8 @@ impl Run {
             ..Self::default()
         };
         for (index, run) in joined.runs.iter_mut().enumerate() {
-            let results = run.results.drain(..).map(|result| Measurement {
-                run: Some(index),
-                ..result
-            });
+            let results =
+                run.results.drain(..).map(|result| Measurement { run: Some(index), ..result });
             joined.results.extend(results);
         }
         joined
@@ -199,15 +194,9 @@ impl Run {
         self.partial
             || !self.errors.is_empty()
             || !self.findings.is_empty()
-            || self
-                .checks
-                .iter()
-                .any(|check| check.status == CheckStatus::Fail)
+            || self.checks.iter().any(|check| check.status == CheckStatus::Fail)
             || self.results.iter().any(Measurement::failed)
-            || self
-                .results
-                .iter()
-                .any(|result| !self.shortfalls(result).is_empty())
+            || self.results.iter().any(|result| !self.shortfalls(result).is_empty())
     }
 }
 

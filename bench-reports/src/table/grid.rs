@@ -40,13 +40,7 @@ impl Grid {
     /// Starts a grid with a row for each item.
     pub fn of<T>(items: &[T]) -> GridBuilder<'_, T> {
         let rows = vec![Row::default(); items.len()];
-        GridBuilder {
-            items,
-            grid: Self {
-                rows,
-                ..Self::default()
-            },
-        }
+        GridBuilder { items, grid: Self { rows, ..Self::default() } }
     }
 
     /// The first `most` rows.
@@ -86,9 +80,7 @@ impl Grid {
         let columns = || self.columns.iter();
         let rule = |column: &Column| if column.is_number { "--:" } else { "---" }.to_owned();
         let head = [
-            columns()
-                .map(|column| escape_markdown(&column.heading))
-                .collect(),
+            columns().map(|column| escape_markdown(&column.heading)).collect(),
             columns().map(rule).collect(),
         ];
         let cells = |row: &Row| row.cells.iter().map(|cell| escape_markdown(cell)).collect();

@@ -17,13 +17,7 @@ fn fixed(value: f64) -> String {
 pub fn points(run: &Run, result: &Measurement) -> Grid {
     let grid = Grid::of(&result.points);
     let setting = |key: &str, default: &str| {
-        Some(
-            result
-                .settings
-                .get(key)
-                .map_or(default, String::as_str)
-                .to_owned(),
-        )
+        Some(result.settings.get(key).map_or(default, String::as_str).to_owned())
     };
     let wrong = |point: &Point| Some(point.wrong.map_or("N/A".to_owned(), |n| n.to_string()));
     let bytes = |point: &Point| Some(point.bytes.to_string());
@@ -59,9 +53,7 @@ pub fn points(run: &Run, result: &Measurement) -> Grid {
             .number("time\n(us)", |p| Some(fixed(p.time_us)))
             .number("BW\n(GB/s)", |p| Some(fixed(p.gb_per_s)))
             .number("BW\n(Gb/s)", |p| Some(fixed(8.0 * p.gb_per_s)))
-            .number("MsgRate\n(Mpps)", |p| {
-                Some(format!("{:.6}", 1.0 / p.time_us))
-            })
+            .number("MsgRate\n(Mpps)", |p| Some(format!("{:.6}", 1.0 / p.time_us)))
             .number("#wrong", wrong),
     };
     grid.number("spread", |point| {
@@ -72,9 +64,7 @@ pub fn points(run: &Run, result: &Measurement) -> Grid {
         let limit = result.limit_gb_per_s.filter(|_| kind != Kind::Latency)?;
         Some(format!("{:.0}%", 100.0 * point.rate_gb_per_s() / limit))
     })
-    .number("predicted\n(us, simulated)", |p| {
-        p.predicted_time_us.map(fixed)
-    })
+    .number("predicted\n(us, simulated)", |p| p.predicted_time_us.map(fixed))
     .number("of predicted\nspeed", |point| {
         let mark = if run.is_slow(point) { "SLOW " } else { "" };
         Some(format!("{mark}{:.0}%", point.predicted_share_pct()?))
@@ -99,24 +89,14 @@ pub fn allocator(allocator: &Allocator) -> Grid {
     let over_live = |bytes: u64| (live > 0).then(|| format!("{:.3}", bytes as f64 / live as f64));
     Grid::of(&all)
         .text("allocator", |peer| Some(peer.name.clone()))
-        .number("alloc + free\n(ns, real CPU)", |peer| {
-            peer.ns_per_pair.map(figure)
-        })
-        .number("first pass\n(ns)", |peer| {
-            peer.first_pass_ns_per_pair.map(figure)
-        })
+        .number("alloc + free\n(ns, real CPU)", |peer| peer.ns_per_pair.map(figure))
+        .number("first pass\n(ns)", |peer| peer.first_pass_ns_per_pair.map(figure))
         .number("peak\nlive", |_| Some(size::format(live)))
-        .number("peak\nreserved", |peer| {
-            peer.peak_reserved_bytes.map(size::format)
-        })
+        .number("peak\nreserved", |peer| peer.peak_reserved_bytes.map(size::format))
         .number("over\nlive", |peer| over_live(peer.peak_reserved_bytes?))
-        .number("steady\nreserved", |peer| {
-            peer.steady_reserved_bytes.map(size::format)
-        })
+        .number("steady\nreserved", |peer| peer.steady_reserved_bytes.map(size::format))
         .number("over\nlive", |peer| over_live(peer.steady_reserved_bytes?))
-        .number("warm peak\nover live", |peer| {
-            over_live(peer.warm_peak_reserved_bytes?)
-        })
+        .number("warm peak\nover live", |peer| over_live(peer.warm_peak_reserved_bytes?))
         .build()
 }
 
@@ -132,9 +112,7 @@ pub fn links(result: &Measurement) -> Grid {
     Grid::of(&rows)
         .text("link", |(link, ..)| Some(link.to_string()))
         .number("pairs", |(_, tried, _)| Some(tried.to_string()))
-        .number("failed", |(_, tried, rates)| {
-            Some((tried - rates.len()).to_string())
-        })
+        .number("failed", |(_, tried, rates)| Some((tried - rates.len()).to_string()))
         .number("slowest\n(GB/s)", |(.., rates)| rate(rates, 0.0))
         .number("median\n(GB/s)", |(.., rates)| rate(rates, 0.5))
         .number("fastest\n(GB/s)", |(.., rates)| rate(rates, 1.0))
@@ -156,15 +134,9 @@ pub fn pairs(result: &Measurement) -> Grid {
         .text("from", |(pair, _)| Some(result.ends(pair).0.to_string()))
         .text("to", |(pair, _)| Some(result.ends(pair).1.to_string()))
         .text("link", |(pair, _)| Some(pair.link.to_string()))
-        .number("BW\n(GB/s)", |(pair, _)| {
-            Some(pair.gb_per_s.map_or("failed".into(), fixed))
-        })
-        .number("of median", |(_, share)| {
-            share.map(|share| format!("{share:.0}%"))
-        })
-        .number("predicted\n(GB/s, simulated)", |(pair, _)| {
-            pair.predicted_gb_per_s.map(fixed)
-        })
+        .number("BW\n(GB/s)", |(pair, _)| Some(pair.gb_per_s.map_or("failed".into(), fixed)))
+        .number("of median", |(_, share)| share.map(|share| format!("{share:.0}%")))
+        .number("predicted\n(GB/s, simulated)", |(pair, _)| pair.predicted_gb_per_s.map(fixed))
         .text("error", |(pair, _)| pair.error.clone())
         .flag(|&(_, share)| rank(share) <= 90.0)
         .build()
@@ -205,25 +177,17 @@ pub fn checks(checks: &[Check]) -> Grid {
 
 /// Each GPU, with its path to its NIC.
 pub fn topology(topology: &Topology) -> Grid {
-    let nic = |name: &Option<String>| {
-        topology
-            .nics
-            .iter()
-            .find(|nic| Some(&nic.name) == name.as_ref())
-    };
+    let nic =
+        |name: &Option<String>| topology.nics.iter().find(|nic| Some(&nic.name) == name.as_ref());
     Grid::of(&topology.gpus)
         .number("GPU", |gpu| Some(gpu.index.to_string()))
         .text("Model", |gpu| gpu.name.clone())
         .text("GPU address", |gpu| gpu.pci.clone())
         .number("NUMA", |gpu| gpu.numa.map(|node| node.to_string()))
         .text("Path", |gpu| gpu.path.clone())
-        .text("NIC", |gpu| {
-            Some(gpu.nic.clone().unwrap_or("none".to_owned()))
-        })
+        .text("NIC", |gpu| Some(gpu.nic.clone().unwrap_or("none".to_owned())))
         .text("NIC address", |gpu| nic(&gpu.nic)?.pci.clone())
-        .number("Gb/s", |gpu| {
-            nic(&gpu.nic)?.gbit_per_s.map(|rate| rate.to_string())
-        })
+        .number("Gb/s", |gpu| nic(&gpu.nic)?.gbit_per_s.map(|rate| rate.to_string()))
         .text("No GPUDirect RDMA, because", |gpu| {
             (!gpu.reasons.is_empty()).then(|| gpu.reasons.join("; "))
         })
@@ -241,12 +205,8 @@ pub fn trend(series: &Series, trends: &[Trend]) -> Grid {
     for Trend { name, unit, values } in trends {
         let first = values.iter().flatten().next();
         grid = grid
-            .number(&format!("{name}\n({unit})"), |(index, _)| {
-                values[*index].map(figure)
-            })
-            .number("from\nfirst", |(index, _)| {
-                Some(wording::change(values[*index]? / first?))
-            });
+            .number(&format!("{name}\n({unit})"), |(index, _)| values[*index].map(figure))
+            .number("from\nfirst", |(index, _)| Some(wording::change(values[*index]? / first?)));
     }
     grid.flag(|(_, entry)| entry.failed()).build()
 }

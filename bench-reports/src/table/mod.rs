@@ -41,10 +41,7 @@ pub fn runs(runs: &[Run]) -> String {
 
 /// What goes above the results: real or simulated, the assumptions and the checks.
 pub fn heading(run: &Run) -> String {
-    let mut first = match (
-        run.simulated,
-        run.cluster.as_ref().or(run.machine.get("host")),
-    ) {
+    let mut first = match (run.simulated, run.cluster.as_ref().or(run.machine.get("host"))) {
         (true, Some(cluster)) => format!("SIMULATED cluster {cluster}"),
         (true, None) => "SIMULATED cluster".to_owned(),
         (false, Some(host)) => format!("Real hardware, {host}"),
@@ -57,11 +54,7 @@ pub fn heading(run: &Run) -> String {
         first = format!("{}: {first}", run.label);
     }
     let mut lines = vec![first];
-    lines.extend(
-        run.assumptions
-            .iter()
-            .map(|text| format!("Assumed: {text}")),
-    );
+    lines.extend(run.assumptions.iter().map(|text| format!("Assumed: {text}")));
     for check in &run.checks {
         let status = match check.status {
             CheckStatus::Pass | CheckStatus::Skip => check.status.to_string(),
@@ -75,11 +68,7 @@ pub fn heading(run: &Run) -> String {
 
 /// One benchmark's table. It need not be in `run.results` yet.
 pub fn result(run: &Run, result: &Measurement) -> String {
-    let mut lines = vec![format!(
-        "{} ({})",
-        wording::title(result),
-        wording::origin(run)
-    )];
+    let mut lines = vec![format!("{} ({})", wording::title(result), wording::origin(run))];
     if let Some(allocator) = &result.allocator {
         lines.push(grids::allocator(allocator).to_text());
     }
@@ -107,28 +96,15 @@ pub fn summary(run: &Run) -> String {
 
 fn body(run: &Run) -> String {
     let tables = run.results.iter().map(|each| result(run, each));
-    [heading(run)]
-        .into_iter()
-        .chain(tables)
-        .map(|part| part + "\n")
-        .collect()
+    [heading(run)].into_iter().chain(tables).map(|part| part + "\n").collect()
 }
 
 fn conclusion(runs: &[Run], verdict: &Verdict) -> String {
     let mut lines: Vec<String> = runs.iter().flat_map(|run| run.findings.clone()).collect();
-    if (runs.iter()).any(|run| {
-        run.results
-            .iter()
-            .any(|r| wording::is_own_collective(run, r))
-    }) {
+    if (runs.iter()).any(|run| run.results.iter().any(|r| wording::is_own_collective(run, r))) {
         lines.push(wording::NOT_NCCL.to_owned());
     }
-    lines.extend(
-        verdict
-            .problems
-            .iter()
-            .map(|problem| format!("- {problem}")),
-    );
+    lines.extend(verdict.problems.iter().map(|problem| format!("- {problem}")));
     let simulated = match runs.iter().filter(|run| run.simulated).count() {
         0 => "",
         all if all == runs.len() => " (simulated)",

@@ -8,12 +8,8 @@ const TOKENS: u64 = 4096;
 const WIDTH: u64 = 512;
 const VOCABULARY: u64 = 8000;
 /// The inputs and outputs of a layer's matrices.
-const MATRICES: [(u64, u64); 4] = [
-    (WIDTH, 3 * WIDTH),
-    (WIDTH, WIDTH),
-    (WIDTH, 4 * WIDTH),
-    (4 * WIDTH, WIDTH),
-];
+const MATRICES: [(u64, u64); 4] =
+    [(WIDTH, 3 * WIDTH), (WIDTH, WIDTH), (WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH)];
 
 struct Program {
     builder: Builder<usize>,
@@ -33,10 +29,7 @@ impl Program {
     }
 
     fn matrices() -> impl DoubleEndedIterator<Item = (u64, u64)> {
-        [MATRICES; LAYERS]
-            .into_iter()
-            .flatten()
-            .chain([(WIDTH, VOCABULARY)])
+        [MATRICES; LAYERS].into_iter().flatten().chain([(WIDTH, VOCABULARY)])
     }
 
     /// A weight and a bias for every matrix, in 32-bit floats.
@@ -58,16 +51,10 @@ impl Program {
         let mut flowing = self.alloc(4 * TOKENS * VOCABULARY);
         let mut gradients = Vec::new();
         for ((inputs, outputs), saved) in Self::matrices().rev().zip(saved.into_iter().rev()) {
-            let (onward, half) = (
-                self.alloc(2 * TOKENS * inputs),
-                self.alloc(2 * inputs * outputs),
-            );
+            let (onward, half) =
+                (self.alloc(2 * TOKENS * inputs), self.alloc(2 * inputs * outputs));
             gradients.extend([self.alloc(4 * inputs * outputs), self.alloc(4 * outputs)]);
-            self.free(
-                saved
-                    .into_iter()
-                    .chain([half, std::mem::replace(&mut flowing, onward)]),
-            );
+            self.free(saved.into_iter().chain([half, std::mem::replace(&mut flowing, onward)]));
         }
         self.free([flowing]);
         if first {
@@ -83,17 +70,12 @@ impl Program {
 impl Trace {
     /// Ten steps of a made-up transformer's training.
     pub fn built_in() -> Self {
-        let mut program = Program {
-            builder: Builder::new(),
-        };
+        let mut program = Program { builder: Builder::new() };
         program.parameters();
         for step in 0..STEPS {
             program.builder.step();
             program.step(step == 0);
         }
-        Self {
-            name: "built-in".to_owned(),
-            ..program.builder.trace
-        }
+        Self { name: "built-in".to_owned(), ..program.builder.trace }
     }
 }

@@ -56,11 +56,7 @@ pub struct Trace {
 impl Trace {
     /// Reads a CSV trace or a PyTorch snapshot, whichever the file holds.
     pub fn load(path: &Path) -> Result<Self> {
-        let name = path
-            .file_name()
-            .unwrap_or(path.as_os_str())
-            .to_string_lossy()
-            .into_owned();
+        let name = path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned();
         let bytes =
             input::read_bytes(path).with_context(|| format!("cannot read {}", path.display()))?;
         let trace = Self::parse(bytes)
@@ -83,22 +79,15 @@ impl Trace {
 
     /// How many blocks it allocates.
     pub fn allocations(&self) -> usize {
-        self.events
-            .iter()
-            .filter(|event| matches!(event, Event::Alloc { .. }))
-            .count()
+        self.events.iter().filter(|event| matches!(event, Event::Alloc { .. })).count()
     }
 
     /// The index of the event that starts the second half of the steps, or of the events if there
     /// are no steps.
     pub fn second_half(&self) -> usize {
-        let steps: Vec<usize> = (0..self.events.len())
-            .filter(|&index| self.events[index] == Event::Step)
-            .collect();
-        steps
-            .get(steps.len() / 2)
-            .copied()
-            .unwrap_or(self.events.len() / 2)
+        let steps: Vec<usize> =
+            (0..self.events.len()).filter(|&index| self.events[index] == Event::Step).collect();
+        steps.get(steps.len() / 2).copied().unwrap_or(self.events.len() / 2)
     }
 }
 
@@ -123,34 +112,18 @@ impl<Id: Hash + Eq + std::fmt::Display> Builder<Id> {
     }
 
     fn alloc(&mut self, id: Id, bytes: u64, stream: Id) -> Result<()> {
-        ensure!(
-            bytes <= MAX_REQUEST_BYTES,
-            "{bytes} bytes is above the limit of 16 TiB"
-        );
-        ensure!(
-            !self.live.contains_key(&id),
-            "block {id} is allocated again before it is freed"
-        );
+        ensure!(bytes <= MAX_REQUEST_BYTES, "{bytes} bytes is above the limit of 16 TiB");
+        ensure!(!self.live.contains_key(&id), "block {id} is allocated again before it is freed");
         let trace = &mut self.trace;
         let stream = *self.streams.entry(stream).or_insert(trace.streams as u16);
         trace.streams = self.streams.len();
-        ensure!(
-            trace.streams <= MAX_STREAMS,
-            "there are more than {MAX_STREAMS} streams"
-        );
+        ensure!(trace.streams <= MAX_STREAMS, "there are more than {MAX_STREAMS} streams");
         let slot = self.vacant.pop().unwrap_or(trace.slots as u32);
         self.live.insert(id, (slot, bytes));
         trace.slots = trace.slots.max(self.live.len());
-        self.live_bytes = self
-            .live_bytes
-            .checked_add(bytes)
-            .context("the live bytes overflow")?;
+        self.live_bytes = self.live_bytes.checked_add(bytes).context("the live bytes overflow")?;
         trace.peak_live_bytes = trace.peak_live_bytes.max(self.live_bytes);
-        trace.events.push(Event::Alloc {
-            slot,
-            stream,
-            bytes,
-        });
+        trace.events.push(Event::Alloc { slot, stream, bytes });
         Ok(())
     }
 

@@ -64,14 +64,12 @@ struct Annotation {
 pub(super) fn parse(bytes: Vec<u8>) -> Result<Trace> {
     let (sender, receiver) = mpsc::channel();
     let read = move || {
-        drop(sender.send(serde_pickle::from_slice::<Snapshot>(
-            &bytes,
-            serde_pickle::DeOptions::new(),
-        )))
+        drop(
+            sender
+                .send(serde_pickle::from_slice::<Snapshot>(&bytes, serde_pickle::DeOptions::new())),
+        )
     };
-    std::thread::Builder::new()
-        .stack_size(STACK_BYTES)
-        .spawn(read)?;
+    std::thread::Builder::new().stack_size(STACK_BYTES).spawn(read)?;
     let snapshot = receiver
         .recv_timeout(PATIENCE)
         .map_err(|_| anyhow!("the pickle could not be read in {PATIENCE:?}"))?;
@@ -83,12 +81,8 @@ pub(super) fn parse(bytes: Vec<u8>) -> Result<Trace> {
 impl Snapshot {
     /// The history of the device that has the longest.
     fn into_trace(self) -> Result<Trace> {
-        let longest = self
-            .device_traces
-            .iter()
-            .enumerate()
-            .rev()
-            .max_by_key(|(_, entries)| entries.len());
+        let longest =
+            self.device_traces.iter().enumerate().rev().max_by_key(|(_, entries)| entries.len());
         let (device, entries) = longest.map_or((0, &[][..]), |(device, entries)| (device, entries));
         ensure!(
             entries.iter().any(|entry| entry.action == "alloc"),
@@ -98,10 +92,8 @@ impl Snapshot {
             .external_annotations
             .iter()
             .filter(|note| note.stage == "END" && note.name.starts_with("Optimizer.step"));
-        let mut step_ends: Vec<i64> = ends
-            .map(|note| note.time_us)
-            .filter(|&time| time >= entries[0].time_us)
-            .collect();
+        let mut step_ends: Vec<i64> =
+            ends.map(|note| note.time_us).filter(|&time| time >= entries[0].time_us).collect();
         step_ends.sort_unstable();
         let mut step_ends = step_ends.into_iter().peekable();
 
@@ -130,20 +122,13 @@ impl Snapshot {
             .iter()
             .filter(|entry| entry.action == "alloc" || entry.action == "free_completed");
         let freed = changes.filter(|entry| seen.insert(entry.addr) && entry.action != "alloc");
-        let freed: Vec<_> = freed
-            .map(|entry| (entry.addr, entry.size, entry.stream))
-            .collect();
-        let segments = self
-            .segments
-            .iter()
-            .filter(|segment| segment.device == device);
+        let freed: Vec<_> = freed.map(|entry| (entry.addr, entry.size, entry.stream)).collect();
+        let segments = self.segments.iter().filter(|segment| segment.device == device);
         let blocks =
             segments.flat_map(|segment| segment.blocks.iter().map(|block| (block, segment.stream)));
         let kept = blocks.filter(|(block, _)| block.state.starts_with("active"));
         let kept =
             kept.filter_map(|(block, stream)| Some((block.address?, block.requested_size, stream)));
-        kept.filter(|(address, ..)| !seen.contains(address))
-            .chain(freed)
-            .collect()
+        kept.filter(|(address, ..)| !seen.contains(address)).chain(freed).collect()
     }
 }

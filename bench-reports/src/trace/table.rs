@@ -19,11 +19,7 @@ struct Header {
 
 fn rows(text: &str, delimiter: u8) -> csv::Reader<&[u8]> {
     let mut builder = csv::ReaderBuilder::new();
-    builder
-        .has_headers(false)
-        .flexible(true)
-        .trim(csv::Trim::All)
-        .comment(Some(b'#'));
+    builder.has_headers(false).flexible(true).trim(csv::Trim::All).comment(Some(b'#'));
     builder.delimiter(delimiter).from_reader(text.as_bytes())
 }
 
@@ -31,20 +27,9 @@ impl Header {
     fn of(line: &str) -> Option<Self> {
         b",;\t|".iter().find_map(|&delimiter| {
             let cells = rows(line, delimiter).into_records().next()?.ok()?;
-            let column = |name: &str| {
-                cells
-                    .iter()
-                    .position(|cell| cell.eq_ignore_ascii_case(name))
-            };
+            let column = |name: &str| cells.iter().position(|cell| cell.eq_ignore_ascii_case(name));
             let (op, id, bytes) = (column("op")?, column("id")?, column("bytes")?);
-            Some(Self {
-                delimiter,
-                width: cells.len(),
-                op,
-                id,
-                bytes,
-                stream: column("stream"),
-            })
+            Some(Self { delimiter, width: cells.len(), op, id, bytes, stream: column("stream") })
         })
     }
 
@@ -55,35 +40,22 @@ impl Header {
             "it has more cells than the header; write sizes without separators"
         );
         let id = || {
-            Some(cell(self.id).to_owned())
-                .filter(|id| !id.is_empty())
-                .context("the id is missing")
+            Some(cell(self.id).to_owned()).filter(|id| !id.is_empty()).context("the id is missing")
         };
         let bytes = || {
             let text = cell(self.bytes);
             text.parse::<u64>().ok().with_context(|| {
-                format!(
-                    "the size {} is not a whole number of bytes, such as 1048576",
-                    quote(text)
-                )
+                format!("the size {} is not a whole number of bytes, such as 1048576", quote(text))
             })
         };
         match cell(self.op).to_ascii_lowercase().as_str() {
             "alloc" => {
-                let stream = self
-                    .stream
-                    .map(cell)
-                    .filter(|name| !name.is_empty())
-                    .unwrap_or("0");
+                let stream = self.stream.map(cell).filter(|name| !name.is_empty()).unwrap_or("0");
                 builder.alloc(id()?, bytes()?, stream.to_owned())?;
             }
             "free" => {
                 let allocated = builder.free(&id()?)?;
-                let freed = if cell(self.bytes).is_empty() {
-                    allocated
-                } else {
-                    bytes()?
-                };
+                let freed = if cell(self.bytes).is_empty() { allocated } else { bytes()? };
                 ensure!(
                     freed == allocated,
                     "block {} has {allocated} bytes, and is freed with {freed}",
@@ -111,29 +83,20 @@ fn quote(text: &str) -> String {
 
 pub(super) fn parse(text: &str) -> Result<Trace> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    let mut lines = text
-        .split_inclusive('\n')
-        .take(MAX_PREAMBLE_LINES)
-        .scan(0, |end, line| {
-            *end += line.len();
-            Some((line, *end))
-        });
+    let mut lines = text.split_inclusive('\n').take(MAX_PREAMBLE_LINES).scan(0, |end, line| {
+        *end += line.len();
+        Some((line, *end))
+    });
     let (header, body) = (lines.find_map(|(line, end)| Some((Header::of(line)?, end)))).context(
         "it is neither a PyTorch memory snapshot nor a table with the header op,id,bytes,stream",
     )?;
-    let (mut reader, mut row, mut builder) = (
-        rows(&text[body..], header.delimiter),
-        StringRecord::new(),
-        Builder::new(),
-    );
+    let (mut reader, mut row, mut builder) =
+        (rows(&text[body..], header.delimiter), StringRecord::new(), Builder::new());
     while reader.read_record(&mut row)? {
         header.read(&row, &mut builder).with_context(|| {
             // The reader's own count points at any empty lines before the row.
             let read = &text.as_bytes()[..body + reader.position().byte() as usize - 1];
-            format!(
-                "line {}",
-                1 + read.iter().filter(|&&byte| byte == b'\n').count()
-            )
+            format!("line {}", 1 + read.iter().filter(|&&byte| byte == b'\n').count())
         })?;
     }
     Ok(builder.trace)

@@ -11,57 +11,36 @@ const SHORT: &str = "--gpus-per-node 2 -b 4K -e 1M -f 256 -n 4";
 /// A run without what depends on this machine's clock.
 fn timeless(mut run: Run) -> Run {
     run.wall_clock = None;
-    for allocator in run
-        .results
-        .iter_mut()
-        .filter_map(|result| result.allocator.as_mut())
-    {
+    for allocator in run.results.iter_mut().filter_map(|result| result.allocator.as_mut()) {
         allocator.ns_per_pair = 0.0;
-        (
-            allocator.first_pass_ns_per_pair,
-            allocator.dropping_ns_per_pair,
-        ) = (None, None);
+        (allocator.first_pass_ns_per_pair, allocator.dropping_ns_per_pair) = (None, None);
         allocator.samples_ns.clear();
-        allocator
-            .peers
-            .iter_mut()
-            .for_each(|peer| peer.ns_per_pair = None);
+        allocator.peers.iter_mut().for_each(|peer| peer.ns_per_pair = None);
     }
     run
 }
 
 #[rstest]
 fn the_suite_verifies_every_payload_and_writes_both_files(folder: Folder) {
-    let table = folder.output(&format!(
-        "bench --sim h100-ndr {SHORT} --json run.json --html report.html"
-    ));
+    let table =
+        folder.output(&format!("bench --sim h100-ndr {SHORT} --json run.json --html report.html"));
     assert!(
         table.starts_with("SIMULATED") && table.contains("OK (simulated): no wrong results"),
         "{table}"
     );
     assert!(folder.read("report.html").contains("<svg"));
     let run = Run::from_json(&folder.read("run.json")).unwrap();
-    let mut names: Vec<What> = run
-        .results
-        .iter()
-        .map(|result| result.name.parse().unwrap())
-        .collect();
+    let mut names: Vec<What> =
+        run.results.iter().map(|result| result.name.parse().unwrap()).collect();
     names.dedup();
     assert_eq!(names, What::SUITE);
-    for result in run
-        .results
-        .iter()
-        .filter(|result| result.allocator.is_none())
-    {
+    for result in run.results.iter().filter(|result| result.allocator.is_none()) {
         assert!(
             (result.lane.is_some() || result.name == "copy") && !result.points.is_empty(),
             "{result:?}"
         );
         assert!(
-            result
-                .points
-                .iter()
-                .all(|point| point.wrong == Some(0) && point.bottleneck.is_some()),
+            result.points.iter().all(|point| point.wrong == Some(0) && point.bottleneck.is_some()),
             "{result:?}"
         );
     }
@@ -74,11 +53,7 @@ fn one_seed_gives_one_run_file(folder: Folder) {
     };
     let first = run(7);
     assert_eq!(
-        (
-            first.simulated,
-            first.seed,
-            first.trace_hash.as_ref().map(String::len)
-        ),
+        (first.simulated, first.seed, first.trace_hash.as_ref().map(String::len)),
         (true, Some(7), Some(16))
     );
     assert_eq!(first, run(7));
@@ -98,9 +73,7 @@ fn what_a_topology_file_lacks_is_assumed_aloud(
     folder.write("topology", text);
     let table = folder.output("bench write-bw pairs --sim topology -b 1M -e 1M");
     assert!(
-        table
-            .lines()
-            .any(|line| line.starts_with("Assumed") && line.contains(assumption)),
+        table.lines().any(|line| line.starts_with("Assumed") && line.contains(assumption)),
         "{table}"
     );
 }
@@ -119,10 +92,7 @@ fn both_functions_of_a_card_are_measured(folder: Folder) {
 
 #[rstest]
 fn a_broken_topology_file_is_refused_with_its_line(folder: Folder) {
-    folder.write(
-        "broken.xml",
-        "<system version=\"1\">\n<cpu numaid=\"0\">\n</system>\n",
-    );
+    folder.write("broken.xml", "<system version=\"1\">\n<cpu numaid=\"0\">\n</system>\n");
     folder.assert_refused("bench --sim broken.xml", "line 3");
 }
 
@@ -145,10 +115,7 @@ fn a_broken_topology_file_is_refused_with_its_line(folder: Folder) {
 #[case("write-bw --sim h100-ndr --nic mlx5_9", "mlx5_9")]
 #[case("write-bw --sim h100-ndr --lane tcp", "and not tcp")]
 #[case("write-bw --sim h100-ndr -b 2G -e 2G", "at most 1073741824 bytes")]
-#[case(
-    "write-bw --sim h100-ndr --nodes 1 --gpus-per-node 1",
-    "needs two ranks"
-)]
+#[case("write-bw --sim h100-ndr --nodes 1 --gpus-per-node 1", "needs two ranks")]
 #[case("write-bw --rank 2 --ranks 2 --rendezvous meet", "no rank 2")]
 fn bad_usage_is_refused_with_its_cause(
     folder: Folder,
@@ -161,14 +128,8 @@ fn bad_usage_is_refused_with_its_cause(
 
 #[rstest]
 fn a_flag_that_nothing_reads_is_pointed_out(folder: Folder) {
-    let outcome = folder
-        .run("bench copy --sim h100-ndr -e 1K --algorithm ring")
-        .exited(0);
-    assert!(
-        outcome.stderr.contains("--algorithm has no effect"),
-        "{}",
-        outcome.stderr
-    );
+    let outcome = folder.run("bench copy --sim h100-ndr -e 1K --algorithm ring").exited(0);
+    assert!(outcome.stderr.contains("--algorithm has no effect"), "{}", outcome.stderr);
 }
 
 #[rstest]
@@ -203,9 +164,6 @@ fn copies_reach_the_rates_of_their_links(folder: Folder) {
     for (result, (direction, gb_per_s, link)) in run.results.iter().zip(expected) {
         assert_eq!(result.settings["direction"], direction);
         crate::assert_near(result.points[0].gb_per_s, gb_per_s, 5.0);
-        assert!(
-            result.points[0].bottleneck.as_ref().unwrap().contains(link),
-            "{result:?}"
-        );
+        assert!(result.points[0].bottleneck.as_ref().unwrap().contains(link), "{result:?}");
     }
 }

@@ -10,10 +10,8 @@ const BENCHMARKS: &str =
 
 #[rstest]
 fn a_cluster_meets_its_own_prediction(folder: Folder) {
-    let run = folder.run_file(
-        0,
-        &format!("{BENCHMARKS} --sim a100-hdr --expect a100-hdr --min-share 99"),
-    );
+    let run = folder
+        .run_file(0, &format!("{BENCHMARKS} --sim a100-hdr --expect a100-hdr --min-share 99"));
     for point in run.results.iter().flat_map(|result| &result.points) {
         assert_near(point.predicted_share_pct().unwrap(), 100.0, 1.0);
     }
@@ -27,36 +25,20 @@ fn a_point_below_the_least_share_fails_the_run(
     #[case] flag: &str,
     #[case] status: i32,
 ) {
-    folder.write(
-        "slow.toml",
-        &faulty("a100-hdr", &["node = 1, nic = 0, share = 0.5"]),
-    );
+    folder.write("slow.toml", &faulty("a100-hdr", &["node = 1, nic = 0, share = 0.5"]));
     let run = folder.run_file(
         status,
         &format!("bench write-bw --sim slow.toml --memory host -b 8M --expect a100-hdr {flag}"),
     );
-    assert_near(
-        run.results[0].points[0].predicted_share_pct().unwrap(),
-        50.0,
-        2.0,
-    );
+    assert_near(run.results[0].points[0].predicted_share_pct().unwrap(), 50.0, 2.0);
 }
 
 #[rstest]
 fn a_cluster_that_is_slow_everywhere_has_suspects_only_against_a_prediction(folder: Folder) {
-    folder.write(
-        "slow.toml",
-        "format = 1\nbase = \"v100-edr\"\n[nic]\ngbit_per_s = 40\n",
-    );
+    folder.write("slow.toml", "format = 1\nbase = \"v100-edr\"\n[nic]\ngbit_per_s = 40\n");
     folder.output("bench pairs --sim slow.toml");
-    let result = folder
-        .run_file(1, "bench pairs --sim slow.toml --expect v100-edr")
-        .results
-        .remove(0);
-    let hosts: Vec<&str> = result
-        .suspects
-        .iter()
-        .map(|suspect| &*suspect.part.host)
-        .collect();
+    let result =
+        folder.run_file(1, "bench pairs --sim slow.toml --expect v100-edr").results.remove(0);
+    let hosts: Vec<&str> = result.suspects.iter().map(|suspect| &*suspect.part.host).collect();
     assert_eq!(hosts, ["node-0", "node-1"]);
 }

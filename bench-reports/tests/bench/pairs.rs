@@ -13,14 +13,11 @@ use crate::faulty;
 
 /// Each suspect as its host, then its NIC, or else its GPU.
 fn suspects(result: &Measurement) -> Vec<String> {
-    let names = result
-        .suspects
-        .iter()
-        .map(|suspect| match (&suspect.part.nic, suspect.part.gpu) {
-            (Some(nic), _) => format!("{} {nic}", suspect.part.host),
-            (None, Some(gpu)) => format!("{} GPU {gpu}", suspect.part.host),
-            (None, None) => suspect.part.host.clone(),
-        });
+    let names = result.suspects.iter().map(|suspect| match (&suspect.part.nic, suspect.part.gpu) {
+        (Some(nic), _) => format!("{} {nic}", suspect.part.host),
+        (None, Some(gpu)) => format!("{} GPU {gpu}", suspect.part.host),
+        (None, None) => suspect.part.host.clone(),
+    });
     BTreeSet::from_iter(names).into_iter().collect()
 }
 
@@ -44,15 +41,10 @@ fn a_healthy_cluster_is_covered_and_has_no_suspect(
     let over = |link| result.pairs.iter().filter(move |pair| pair.link == link);
     let senders = BTreeSet::from_iter(over(Link::Nic).map(|pair| pair.from));
     assert_eq!(senders, over(Link::Nic).map(|pair| pair.to).collect());
-    assert_eq!(
-        (senders.len(), over(Link::NvLink).count()),
-        (nodes * nics, nodes * nvlink_pairs)
-    );
+    assert_eq!((senders.len(), over(Link::NvLink).count()), (nodes * nics, nodes * nvlink_pairs));
     // No two pairs of a round share a link, so all are equally fast.
     let rates = result.pair_rates(Link::Nic);
-    rates
-        .iter()
-        .for_each(|&rate| crate::assert_near(rate, rates[0], 1.0));
+    rates.iter().for_each(|&rate| crate::assert_near(rate, rates[0], 1.0));
 }
 
 #[rstest]
@@ -64,26 +56,12 @@ fn among_32_nodes_a_slow_nic_a_narrow_link_and_a_dead_node_are_named(folder: Fol
     ];
     folder.write("ours.toml", &faulty("h100-ndr", &faults));
     let result = folder
-        .run_file(
-            1,
-            "bench pairs --sim ours.toml --nodes 32 --html report.html",
-        )
+        .run_file(1, "bench pairs --sim ours.toml --nodes 32 --html report.html")
         .results
         .remove(0);
-    assert_eq!(
-        suspects(&result),
-        ["node-17 mlx5_6", "node-18", "node-3 mlx5_1"]
-    );
-    for (host, cause) in [
-        ("node-3", "200 Gb/s"),
-        ("node-17", "x8"),
-        ("node-18", "dead"),
-    ] {
-        let suspect = result
-            .suspects
-            .iter()
-            .find(|suspect| suspect.part.host == host)
-            .unwrap();
+    assert_eq!(suspects(&result), ["node-17 mlx5_6", "node-18", "node-3 mlx5_1"]);
+    for (host, cause) in [("node-3", "200 Gb/s"), ("node-17", "x8"), ("node-18", "dead")] {
+        let suspect = result.suspects.iter().find(|suspect| suspect.part.host == host).unwrap();
         assert!(suspect.reason.contains(cause), "{suspect:?}");
         assert_eq!(suspect.part.pci.is_some(), cause != "dead");
     }
@@ -133,15 +111,8 @@ fn congestion_makes_no_suspect(
 
 #[rstest]
 fn a_fault_of_every_node_is_one_error_and_makes_no_suspect(folder: Folder) {
-    let result = folder
-        .run_file(1, "bench pairs --sim a100-hdr --defect iommu")
-        .results
-        .remove(0);
-    assert!(
-        result.suspects.is_empty() && result.points.is_empty(),
-        "{:#?}",
-        result.suspects
-    );
+    let result = folder.run_file(1, "bench pairs --sim a100-hdr --defect iommu").results.remove(0);
+    assert!(result.suspects.is_empty() && result.points.is_empty(), "{:#?}", result.suspects);
     assert!(result.error.unwrap().contains("no pair works"));
 }
 
@@ -161,9 +132,6 @@ fn a_node_that_dies_during_the_run_is_named_and_the_rest_are_measured() {
     let mut collector = Collector::default();
     received.try_iter().for_each(|event| collector.apply(event));
     let result = &collector.run.results[0];
-    assert_eq!(
-        (suspects(result), &result.error),
-        (vec!["node-1".to_owned()], &None)
-    );
+    assert_eq!((suspects(result), &result.error), (vec!["node-1".to_owned()], &None));
     assert!(result.pair_rates(Link::Nic).len() >= 16);
 }

@@ -24,23 +24,10 @@ fn every_verb_moves_verified_bytes(
     );
     assert_eq!(run.results.len(), 6);
     for result in &run.results {
-        let points: Vec<_> = result
-            .points
-            .iter()
-            .map(|point| (point.bytes, point.wrong))
-            .collect();
-        assert_eq!(
-            points,
-            [(3, Some(0)), (3000, Some(0)), (3_000_000, Some(0))]
-        );
-        assert_eq!(
-            result.lane.as_deref(),
-            Some(if memory == "gpu" { "gdr" } else { "rdma" })
-        );
-        assert!(
-            result.messages >= 60 && result.notes.is_empty(),
-            "{result:?}"
-        );
+        let points: Vec<_> = result.points.iter().map(|point| (point.bytes, point.wrong)).collect();
+        assert_eq!(points, [(3, Some(0)), (3000, Some(0)), (3_000_000, Some(0))]);
+        assert_eq!(result.lane.as_deref(), Some(if memory == "gpu" { "gdr" } else { "rdma" }));
+        assert!(result.messages >= 60 && result.notes.is_empty(), "{result:?}");
     }
 }
 
@@ -49,10 +36,7 @@ fn large_messages_fill_the_port(
     folder: Folder,
     #[values("write-bw", "send-bw", "read-bw")] what: &str,
 ) {
-    let point = point(
-        &folder,
-        &format!("{what} --sim a100-hdr --memory host -b 8M"),
-    );
+    let point = point(&folder, &format!("{what} --sim a100-hdr --memory host -b 8M"));
     assert_near(point.gb_per_s, 24.6, 2.0);
     assert!(point.bottleneck.unwrap().contains("network link"));
 }
@@ -71,29 +55,15 @@ fn small_messages_are_limited_by_a_cost_of_each(
     #[case] flags: &str,
     #[case] cost: &str,
 ) {
-    let point = point(
-        &folder,
-        &format!("write-bw --sim h100-ndr -b 8 -e 8 {flags}"),
-    );
-    assert!(
-        point.bottleneck.as_ref().unwrap().contains(cost),
-        "{point:?}"
-    );
+    let point = point(&folder, &format!("write-bw --sim h100-ndr -b 8 -e 8 {flags}"));
+    assert!(point.bottleneck.as_ref().unwrap().contains(cost), "{point:?}");
 }
 
 #[rstest]
 fn a_slow_part_is_named_as_the_bottleneck(folder: Folder) {
-    folder.write(
-        "slow.toml",
-        &faulty("h100-ndr", &["node = 1, nic_pcie = 0, share = 0.5"]),
-    );
-    let bottleneck = point(&folder, "write-bw --sim slow.toml -b 8M")
-        .bottleneck
-        .unwrap();
-    assert!(
-        bottleneck.contains("mlx5_0 on node 1") && bottleneck.contains("PCIe"),
-        "{bottleneck}"
-    );
+    folder.write("slow.toml", &faulty("h100-ndr", &["node = 1, nic_pcie = 0, share = 0.5"]));
+    let bottleneck = point(&folder, "write-bw --sim slow.toml -b 8M").bottleneck.unwrap();
+    assert!(bottleneck.contains("mlx5_0 on node 1") && bottleneck.contains("PCIe"), "{bottleneck}");
 }
 
 #[rstest]
@@ -102,22 +72,13 @@ fn a_send_counts_half_its_round_trip_and_a_read_all(folder: Folder) {
     let crossing_us = (8 << 20) as f64 / 24.6e3;
     for what in ["write-lat", "send-lat", "read-lat"] {
         assert_near(
-            point(
-                &folder,
-                &format!("{what} --sim a100-hdr --memory host -b 8M"),
-            )
-            .time_us,
+            point(&folder, &format!("{what} --sim a100-hdr --memory host -b 8M")).time_us,
             crossing_us,
             3.0,
         );
     }
-    let small_us = |what| {
-        point(
-            &folder,
-            &format!("{what} --sim a100-hdr --memory host -e 2 -n 20"),
-        )
-        .time_us
-    };
+    let small_us =
+        |what| point(&folder, &format!("{what} --sim a100-hdr --memory host -e 2 -n 20")).time_us;
     assert!(small_us("read-lat") > 1.5 * small_us("write-lat"));
 }
 
@@ -131,9 +92,7 @@ fn without_gdr_it_fails_with_the_reason_and_host_memory_still_works(folder: Fold
 
 #[rstest]
 fn unequal_ports_agree_on_the_smaller_mtu(folder: Folder) {
-    let run = folder.run_file(
-        0,
-        "bench send-bw --sim h100-ndr -b 64K -e 64K -n 20 --defect mtu=1:1024",
-    );
+    let run =
+        folder.run_file(0, "bench send-bw --sim h100-ndr -b 64K -e 64K -n 20 --defect mtu=1:1024");
     assert_eq!(run.results[0].settings["mtu"], "1024");
 }

@@ -38,13 +38,7 @@ impl Outcome {
     #[track_caller]
     pub fn exited(self, status: i32) -> Self {
         let table = Some(&*self.stdout).filter(|text| !text.starts_with('{'));
-        assert_eq!(
-            self.status,
-            Some(status),
-            "{}{}",
-            table.unwrap_or_default(),
-            self.stderr
-        );
+        assert_eq!(self.status, Some(status), "{}{}", table.unwrap_or_default(), self.stderr);
         self
     }
 }
@@ -64,10 +58,7 @@ impl Folder {
 
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_gdrkit"));
-        command
-            .args(arguments.split_whitespace())
-            .current_dir(&self.0)
-            .env_remove("GDRKIT_SEED");
+        command.args(arguments.split_whitespace()).current_dir(&self.0).env_remove("GDRKIT_SEED");
         command
     }
 
@@ -84,13 +75,7 @@ impl Folder {
     /// The run file of a command that must exit with `status`.
     #[track_caller]
     pub fn run_file(&self, status: i32, arguments: &str) -> Run {
-        Run::from_json(
-            &self
-                .run(&format!("{arguments} --json -"))
-                .exited(status)
-                .stdout,
-        )
-        .unwrap()
+        Run::from_json(&self.run(&format!("{arguments} --json -")).exited(status).stdout).unwrap()
     }
 
     #[track_caller]

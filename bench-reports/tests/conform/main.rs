@@ -7,26 +7,17 @@ use serde_json::Value;
 
 fn conform(arguments: &str) -> Output {
     let mut command = Command::new(env!("CARGO_BIN_EXE_gdrkit"));
-    command
-        .arg("conform")
-        .args(arguments.split_whitespace())
-        .output()
-        .unwrap()
+    command.arg("conform").args(arguments.split_whitespace()).output().unwrap()
 }
 
 fn json(arguments: &str) -> (Option<i32>, Value) {
     let output = conform(&format!("{arguments} --json -"));
-    (
-        output.status.code(),
-        serde_json::from_slice(&output.stdout).unwrap(),
-    )
+    (output.status.code(), serde_json::from_slice(&output.stdout).unwrap())
 }
 
 fn verdicts(report: &Value) -> Vec<&str> {
     let cases = report["cases"].as_array().unwrap().iter();
-    cases
-        .map(|case| case["verdict"].as_str().unwrap())
-        .collect()
+    cases.map(|case| case["verdict"].as_str().unwrap()).collect()
 }
 
 #[test]
@@ -46,19 +37,13 @@ fn the_simulator_has_a_second_process_and_says_that_it_is_simulated() {
 #[test]
 fn a_wrong_answer_exits_1_with_its_reason() {
     let (status, report) = json("G1 --sim h100-ndr --defect acs");
-    assert_eq!(
-        (status, verdicts(&report)),
-        (Some(1), vec!["failed", "skipped"])
-    );
+    assert_eq!((status, verdicts(&report)), (Some(1), vec!["failed", "skipped"]));
     assert!(report["cases"][0]["reasons"][0].is_string());
 }
 
 #[rstest]
 #[case("V99", "`V99`")]
-#[case(
-    "nic --sim h100-ndr --defect no-verbs",
-    "none of these cases can run here"
-)]
+#[case("nic --sim h100-ndr --defect no-verbs", "none of these cases can run here")]
 #[case("--sim h100-ndr --gpu 8", "sees 8 GPUs")]
 #[case("--sim h100-ndr --nic mlx5_99", "mlx5_99")]
 #[case("--sim pcie-roce --gid-index 200", "200")]

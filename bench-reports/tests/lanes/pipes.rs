@@ -47,10 +47,7 @@ fn exchange(
     for (sender, transfer) in transfers.into_iter().flatten() {
         let mut buffer = match transfer.wait() {
             Ok(buffer) => {
-                assert_eq!(
-                    buffer.compare(&pattern(buffer.len(), sender), 1).unwrap(),
-                    0
-                );
+                assert_eq!(buffer.compare(&pattern(buffer.len(), sender), 1).unwrap(), 0);
                 buffer
             }
             Err(failed) => {
@@ -112,10 +109,7 @@ fn a_lost_peer_gives_an_error(#[case] fault: Fault) {
         let mut rounds =
             (0..100).map(|round| exchange(rank, &channel, MemoryKind::Host, round, || ()));
         let error = rounds.find_map(Result::err).expect("the fault has struck");
-        assert!(
-            matches!(error, Error::PeerLost { .. } | Error::TimedOut),
-            "{error}"
-        );
+        assert!(matches!(error, Error::PeerLost { .. } | Error::TimedOut), "{error}");
         assert!(endpoint.counters().bytes_piped > 0);
     });
 }

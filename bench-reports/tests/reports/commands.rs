@@ -61,16 +61,8 @@ impl Folder {
 #[case("report half-rate.txt --expect h100-ndr", 1, "FAILED")]
 #[case("report half-rate.txt --expect h100-ndr --min-share 40", 0, "OK")]
 #[case("report half-rate.txt --expect h200", 2, "h200")]
-#[case(
-    "calibrate empty.txt --sim h100-ndr -o out.toml",
-    2,
-    "the file is empty"
-)]
-#[case(
-    "calibrate nccl.txt --sim h100-ndr -o absent/out.toml",
-    2,
-    "there is no folder"
-)]
+#[case("calibrate empty.txt --sim h100-ndr -o out.toml", 2, "the file is empty")]
+#[case("calibrate nccl.txt --sim h100-ndr -o absent/out.toml", 2, "there is no folder")]
 #[case("report absent.txt", 2, "cannot read absent.txt")]
 #[case("report empty.txt", 2, "empty.txt: the file is empty")]
 #[case("report nccl.txt --html absent/report.html", 2, "there is no folder")]
@@ -86,11 +78,7 @@ impl Folder {
 #[case("compare nccl.txt nccl.txt", 2, "too few samples")]
 #[case("compare nccl.txt nccl.txt --ignore-noise", 0, "No regression")]
 #[case("compare nccl.txt perftest.txt", 2, "no figure in common")]
-#[case(
-    "compare fast.json slow.json --markdown -",
-    1,
-    "### gdrkit compare: 1 regression"
-)]
+#[case("compare fast.json slow.json --markdown -", 1, "### gdrkit compare: 1 regression")]
 fn the_status_comes_with_its_reason(
     folder: Folder,
     #[case] arguments: &str,
@@ -116,10 +104,7 @@ fn a_closed_pipe_does_not_lose_the_report(folder: Folder) {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
     let mut command = folder.command("report nccl.txt --json - --html report.html");
-    command
-        .stdin(Stdio::null())
-        .stdout(writer.try_clone().unwrap())
-        .stderr(writer);
+    command.stdin(Stdio::null()).stdout(writer.try_clone().unwrap()).stderr(writer);
     assert!(command.status().unwrap().success());
     assert!(folder.read("report.html").ends_with("</html>"));
 }
@@ -129,19 +114,9 @@ fn a_file_is_replaced_through_its_link_and_only_on_success(folder: Folder) {
     symlink("empty.txt", folder.0.path().join("link.html")).unwrap();
     let files = || fs::read_dir(&folder.0).unwrap().count();
     let before = files();
-    assert!(
-        !folder
-            .run("report absent.txt --html link.html")
-            .status
-            .success()
-    );
+    assert!(!folder.run("report absent.txt --html link.html").status.success());
     assert_eq!(folder.read("empty.txt"), "");
-    assert!(
-        folder
-            .run("report nccl.txt --html link.html")
-            .status
-            .success()
-    );
+    assert!(folder.run("report nccl.txt --html link.html").status.success());
     assert!(folder.read("empty.txt").ends_with("</html>"));
     assert_eq!(files(), before);
 }
@@ -150,11 +125,7 @@ fn a_file_is_replaced_through_its_link_and_only_on_success(folder: Folder) {
 fn a_calibrated_description_predicts_the_log_that_it_came_from(folder: Folder) {
     let output = folder.run("calibrate half-rate.txt --sim h100-ndr -o ours.toml");
     assert!(output.status.success(), "{output:?}");
-    assert!(
-        folder
-            .read("ours.toml")
-            .contains("# was 400; fitted to half-rate.txt")
-    );
+    assert!(folder.read("ours.toml").contains("# was 400; fitted to half-rate.txt"));
     let output = folder.run("report half-rate.txt --expect ours.toml --min-share 97");
     assert!(output.status.success(), "{output:?}");
 }

@@ -9,11 +9,7 @@ use rstest::rstest;
 use crate::samples::{self, FORMAT_1, simulated};
 
 fn compare<'a>(base: &'a Run, new: &'a Run) -> Comparison<'a> {
-    Comparison::of_runs(
-        slice::from_ref(base),
-        slice::from_ref(new),
-        Options::default(),
-    )
+    Comparison::of_runs(slice::from_ref(base), slice::from_ref(new), Options::default())
 }
 
 fn outcomes(comparison: &Comparison) -> Vec<Outcome> {
@@ -28,11 +24,7 @@ struct Noise {
     stalls: f64,
 }
 
-const QUIET: Noise = Noise {
-    samples: 12,
-    deviation: 0.03,
-    stalls: 0.0,
-};
+const QUIET: Noise = Noise { samples: 12, deviation: 0.03, stalls: 0.0 };
 
 impl Noise {
     /// A run of 200 points, of which `slow` takes 10% longer.
@@ -44,11 +36,7 @@ impl Noise {
                 * if random.f64() < self.stalls { 3.0 } else { 1.0 }
         };
         let times = (0..200).map(|point| if slow == Some(point) { 110.0 } else { 100.0 });
-        samples::real(
-            times
-                .map(|time| (0..self.samples).map(|_| sample(time)).collect())
-                .collect(),
-        )
+        samples::real(times.map(|time| (0..self.samples).map(|_| sample(time)).collect()).collect())
     }
 }
 
@@ -64,23 +52,13 @@ fn the_one_slower_point_of_200_is_named(#[case] noise: Noise) {
     let mut random = fastrand::Rng::with_seed(1);
     let is_named = |trial: &usize| {
         let slow = trial % 200;
-        let (base, new) = (
-            noise.run(&mut random, None),
-            noise.run(&mut random, Some(slow)),
-        );
+        let (base, new) = (noise.run(&mut random, None), noise.run(&mut random, Some(slow)));
         let comparison = compare(&base, &new);
-        let named = comparison
-            .changes()
-            .filter(|change| change.outcome == Outcome::Regressed);
-        named
-            .map(|change| change.subject)
-            .eq([Subject::Time((slow as u64 + 1) << 10)])
+        let named = comparison.changes().filter(|change| change.outcome == Outcome::Regressed);
+        named.map(|change| change.subject).eq([Subject::Time((slow as u64 + 1) << 10)])
     };
     let named = (0..trials()).filter(is_named).count();
-    println!(
-        "{noise:?}: it, and no other, is named in {named} of {} trials",
-        trials()
-    );
+    println!("{noise:?}: it, and no other, is named in {named} of {} trials", trials());
     let least_pct = if noise.stalls > 0.0 { 90 } else { 95 };
     assert!(100 * named >= least_pct * trials());
 }
@@ -102,18 +80,12 @@ fn an_unchanged_run_fails_at_most_once_in_100(#[case] noise: Noise) {
 
 #[test]
 fn simulated_runs_are_compared_exactly() {
-    let (base, new) = (
-        simulated(&[10.0, 10.0, 10.0]),
-        simulated(&[10.0, 10.000_001, 9.999_999]),
-    );
+    let (base, new) = (simulated(&[10.0, 10.0, 10.0]), simulated(&[10.0, 10.000_001, 9.999_999]));
     assert_eq!(
         outcomes(&compare(&base, &new)),
         [Outcome::Unchanged, Outcome::Regressed, Outcome::Improved]
     );
-    let lenient = Options {
-        threshold_pct: Some(1.0),
-        ..Options::default()
-    };
+    let lenient = Options { threshold_pct: Some(1.0), ..Options::default() };
     assert!(!Comparison::of_runs(&[base], &[new], lenient).failed());
 }
 
@@ -128,10 +100,7 @@ fn a_real_change_must_pass_the_threshold_and_the_noise(
     #[case] outcome: Outcome,
 ) {
     let base = samples::real(vec![vec![100.0, 100.1, 99.9, 100.0, 100.0]]);
-    assert_eq!(
-        outcomes(&compare(&base, &samples::real(vec![samples.to_vec()]))),
-        [outcome]
-    );
+    assert_eq!(outcomes(&compare(&base, &samples::real(vec![samples.to_vec()]))), [outcome]);
 }
 
 #[test]
@@ -155,24 +124,16 @@ fn falling_back_to_a_slower_lane_is_a_regression() {
 
 #[test]
 fn a_simulated_run_is_judged_by_its_bytes_and_pairs_but_not_by_cpu_time() {
-    let base = Run {
-        simulated: true,
-        ..Run::from_json(FORMAT_1).unwrap()
-    };
+    let base = Run { simulated: true, ..Run::from_json(FORMAT_1).unwrap() };
     let mut new = base.clone();
     let allocator = new.results[3].allocator.as_mut().unwrap();
     allocator.ns_per_pair *= 2.0;
     allocator.peak_reserved_bytes += 1;
     new.results[4].pairs[0].gb_per_s = Some(48.0);
     let comparison = compare(&base, &new);
-    let worse = comparison
-        .changes()
-        .filter(|change| change.outcome == Outcome::Regressed);
+    let worse = comparison.changes().filter(|change| change.outcome == Outcome::Regressed);
     let worse: Vec<_> = worse.map(|change| change.subject).collect();
-    assert!(
-        matches!(worse[..], [Subject::PeakReserved, Subject::Pair(..)]),
-        "{worse:?}"
-    );
+    assert!(matches!(worse[..], [Subject::PeakReserved, Subject::Pair(..)]), "{worse:?}");
 }
 
 #[test]

@@ -17,10 +17,7 @@ fn error(text: &str) -> String {
 
 #[track_caller]
 fn assert_near(value: f64, expected: f64) {
-    assert!(
-        (value / expected - 1.0).abs() < 1e-4,
-        "{value} is not {expected}"
-    );
+    assert!((value / expected - 1.0).abs() < 1e-4, "{value} is not {expected}");
 }
 
 fn each_line(text: &str, edit: impl Fn(&str) -> String) -> String {
@@ -37,10 +34,7 @@ fn perftest_bandwidth_comes_out_in_gigabytes(
     #[case] rate: f64,
 ) {
     let result = &results(&WRITE_BW.replace("Gb/sec", unit).replace("392.00", printed))[0];
-    assert_eq!(
-        (result.name.as_str(), result.settings["qps"].as_str()),
-        ("write-bw", "4")
-    );
+    assert_eq!((result.name.as_str(), result.settings["qps"].as_str()), ("write-bw", "4"));
     assert_near(result.points[2].gb_per_s, rate);
     assert_near(result.points[2].time_us, 1048.576 / rate);
 }
@@ -63,14 +57,10 @@ fn perftest_latency_is_the_typical_one(
     #[case] row: &str,
     #[case] p99: Option<f64>,
 ) {
-    let result = &results(&format!(
-        "Send Latency Test\n#bytes #iterations {heading}\n2 1000 {row}"
-    ))[0];
+    let result =
+        &results(&format!("Send Latency Test\n#bytes #iterations {heading}\n2 1000 {row}"))[0];
     assert_eq!(result.name, "send-lat");
-    assert_eq!(
-        (result.points[0].time_us, result.points[0].p99_us),
-        (1.25, p99)
-    );
+    assert_eq!((result.points[0].time_us, result.points[0].p99_us), (1.25, p99));
 }
 
 #[rstest]
@@ -79,25 +69,16 @@ fn perftest_json_gives_its_unit_away(#[values(392.0, 46730.04)] bandwidth: f64) 
         r#"{{"test_info": {{"test": "RDMA_Read_BW_Test", "Number_of_qps": 2, "Mtu": 4096}},
             "results": {{"MsgSize": 1048576, "n_iterations": 5000, "BW_average": {bandwidth}, "MsgRate": 0.04673}}}}"#
     ))[0];
-    assert_eq!(
-        (result.name.as_str(), result.settings["qps"].as_str()),
-        ("read-bw", "2")
-    );
+    assert_eq!((result.name.as_str(), result.settings["qps"].as_str()), ("read-bw", "2"));
     assert_near(result.points[0].gb_per_s, 49.0);
 }
 
 #[test]
 fn nccl_tests_figures_are_kept_as_printed() {
     let result = &results(ALL_REDUCE)[0];
-    assert_eq!(
-        (result.name.as_str(), result.ranks, result.nodes),
-        ("all-reduce", 4, Some(2))
-    );
+    assert_eq!((result.name.as_str(), result.ranks, result.nodes), ("all-reduce", 4, Some(2)));
     let point = &result.points[2];
-    assert_eq!(
-        (point.time_us, point.gb_per_s, point.busbw_gb_per_s),
-        (2500.0, 53.69, Some(80.53))
-    );
+    assert_eq!((point.time_us, point.gb_per_s, point.busbw_gb_per_s), (2500.0, 53.69, Some(80.53)));
     assert_eq!(
         (point.in_place_time_us, point.wrong, point.iterations),
         (Some(2400.0), Some(0), Some(20))
@@ -146,9 +127,7 @@ fn a_bare_table_is_identified_by_its_figures(
     #[case] name: &str,
     #[case] ranks: u32,
 ) {
-    let halves = checks
-        .map(|check| format!("320.0 100.00 {busbw} {check}"))
-        .join(" ");
+    let halves = checks.map(|check| format!("320.0 100.00 {busbw} {check}")).join(" ");
     let result = &results(&format!("# {heading}\n32000000 {start} {halves}"))[0];
     assert_eq!((result.name.as_str(), result.ranks), (name, ranks));
     assert_eq!(result.points[0].busbw_gb_per_s, busbw.parse().ok());
@@ -170,10 +149,7 @@ fn a_pasted_log_gives_the_clean_result(
     #[values(WRITE_BW, ALL_REDUCE)] log: &str,
     #[case] edit: fn(&str) -> String,
 ) {
-    assert_eq!(
-        results(&format!("$ sbatch job.sh\n{}", each_line(log, edit))),
-        results(log)
-    );
+    assert_eq!(results(&format!("$ sbatch job.sh\n{}", each_line(log, edit))), results(log));
 }
 
 #[rstest]
@@ -181,9 +157,7 @@ fn a_table_from_a_spreadsheet_gives_the_clean_points(
     #[values(WRITE_BW, ALL_REDUCE)] log: &str,
     #[values(",", ";", "\t", " | ")] separator: &str,
 ) {
-    let sheet = each_line(log, |line| {
-        line.split_whitespace().collect::<Vec<_>>().join(separator)
-    });
+    let sheet = each_line(log, |line| line.split_whitespace().collect::<Vec<_>>().join(separator));
     assert_eq!(results(&sheet)[0].points, results(log)[0].points);
 }
 
@@ -207,12 +181,7 @@ fn a_row_that_nccl_logs_into_is_put_together() {
 #[case(ALL_REDUCE, "25.00", "25,00", "line 13")]
 #[case(ALL_REDUCE, "25.00", "", "line 13")]
 #[case(ALL_REDUCE, "25.00", "2S.00", "`2S.00` under time")]
-#[case(
-    ALL_REDUCE,
-    "32768          8192",
-    "32,768 8,192",
-    "thousands separators"
-)]
+#[case(ALL_REDUCE, "32768          8192", "32,768 8,192", "thousands separators")]
 fn a_damaged_row_is_named(
     #[case] log: &str,
     #[case] good: &str,
@@ -234,10 +203,7 @@ fn a_log_that_ends_inside_a_row_is_partial(#[case] log: &str, #[case] end: &str)
 
 #[test]
 fn wrong_elements_and_a_failed_footer_fail_the_run() {
-    assert_eq!(
-        results(&ALL_REDUCE.replace("83.89      0", "83.89  1e+06"))[0].wrong(),
-        1_000_000
-    );
+    assert_eq!(results(&ALL_REDUCE.replace("83.89      0", "83.89  1e+06"))[0].wrong(), 1_000_000);
     assert!(results(&ALL_REDUCE.replace("0 OK", "2 FAILED"))[0].failed());
 }
 
@@ -245,15 +211,8 @@ fn wrong_elements_and_a_failed_footer_fail_the_run() {
 fn repeats_become_samples_but_other_hosts_stay_apart() {
     let repeat = |time: &str| ALL_REDUCE.replace("2500.0", time);
     let other_hosts = ALL_REDUCE.replace("node-b", "node-c");
-    let results = results(
-        &[
-            repeat("2510.0"),
-            repeat("2490.0"),
-            other_hosts,
-            repeat("2505.0"),
-        ]
-        .concat(),
-    );
+    let results =
+        results(&[repeat("2510.0"), repeat("2490.0"), other_hosts, repeat("2505.0")].concat());
     assert_eq!(results.len(), 2);
     assert_eq!(results[0].points[2].samples_us, [2510.0, 2490.0, 2505.0]);
     assert_eq!(results[0].points[2].time_us, 2505.0);
@@ -262,19 +221,11 @@ fn repeats_become_samples_but_other_hosts_stay_apart() {
 
 #[test]
 fn one_log_may_hold_both_programs() {
-    let runs = import::parse(&[WRITE_BW, ALL_REDUCE].concat(), "job.out")
-        .unwrap()
-        .split();
-    let found: Vec<_> = runs
-        .into_iter()
-        .map(|run| (run.tool, run.results))
-        .collect();
+    let runs = import::parse(&[WRITE_BW, ALL_REDUCE].concat(), "job.out").unwrap().split();
+    let found: Vec<_> = runs.into_iter().map(|run| (run.tool, run.results)).collect();
     assert_eq!(
         found,
-        [
-            (Tool::Perftest, results(WRITE_BW)),
-            (Tool::NcclTests, results(ALL_REDUCE))
-        ]
+        [(Tool::Perftest, results(WRITE_BW)), (Tool::NcclTests, results(ALL_REDUCE))]
     );
 }
 
@@ -334,11 +285,7 @@ fn another_programs_numbers_after_a_table_are_no_rows() {
 #[case("$ mpirun ./build/alltoall_perf -b 8", "log.txt", "all-to-all")]
 #[case("", "AllGather-16.log", "all-gather")]
 #[case::a_command_that_does_not_fit("$ all_reduce_perf", "alltoall.txt", "all-to-all")]
-#[case(
-    "# Collective test starting: all_gather_perf",
-    "alltoall.txt",
-    "all-gather"
-)]
+#[case("# Collective test starting: all_gather_perf", "alltoall.txt", "all-gather")]
 fn a_command_or_the_files_name_settles_a_tie(
     #[case] above: &str,
     #[case] label: &str,
@@ -353,8 +300,5 @@ fn a_command_or_the_files_name_settles_a_tie(
 fn a_row_that_both_sides_print_counts_once_but_an_equal_run_is_a_sample() {
     let last_row = WRITE_BW.lines().nth(16).unwrap();
     assert_eq!(results(&format!("{WRITE_BW}{last_row}")), results(WRITE_BW));
-    assert_eq!(
-        results(&WRITE_BW.repeat(5))[0].points[2].samples_us.len(),
-        5
-    );
+    assert_eq!(results(&WRITE_BW.repeat(5))[0].points[2].samples_us.len(), 5);
 }

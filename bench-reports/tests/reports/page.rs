@@ -19,14 +19,8 @@ fn users_text_is_never_markup() {
 
 #[rstest]
 fn simulated_figures_say_so_and_real_ones_do_not(#[values(false, true)] is_simulated: bool) {
-    let run = Run {
-        simulated: is_simulated,
-        ..simulated(&[1.0, 2.0])
-    };
-    assert_eq!(
-        table::result(&run, &run.results[0]).contains("simulated"),
-        is_simulated
-    );
+    let run = Run { simulated: is_simulated, ..simulated(&[1.0, 2.0]) };
+    assert_eq!(table::result(&run, &run.results[0]).contains("simulated"), is_simulated);
     assert_eq!(table::summary(&run).contains("simulated"), is_simulated);
     let page = html::page(&[run]);
     assert_eq!(
@@ -56,24 +50,16 @@ fn runs_of_one_benchmark_make_a_trend_and_a_drop_is_named() {
 
 #[test]
 fn runs_on_different_clusters_make_no_trend() {
-    let other = Run {
-        cluster: Some("v100-edr".to_owned()),
-        ..simulated(&[4.0])
-    };
+    let other = Run { cluster: Some("v100-edr".to_owned()), ..simulated(&[4.0]) };
     let text = table::runs(&[simulated(&[1.0]), other]);
-    assert!(
-        !text.contains("Trend") && !text.contains("Regression"),
-        "{text}"
-    );
+    assert!(!text.contains("Trend") && !text.contains("Regression"), "{text}");
 }
 
 #[rstest]
 #[case::one_trend(|_| 16)]
 #[case::all_different(|run| 2 + run as u32)]
 fn a_page_of_100_runs_stays_small(#[case] ranks: fn(usize) -> u32) {
-    let runs: Vec<Run> = (0..100)
-        .map(|run| samples::suite(run, ranks(run)))
-        .collect();
+    let runs: Vec<Run> = (0..100).map(|run| samples::suite(run, ranks(run))).collect();
     let page = html::page(&runs);
     assert!(page.len() < MAX_PAGE_BYTES, "{}", page.len());
     assert!(page.contains("run-0.json") && page.contains("run-99.json"));

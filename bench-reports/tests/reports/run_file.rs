@@ -43,31 +43,16 @@ fn a_file_with_only_the_required_fields_and_an_unknown_one_opens() {
     )
     .unwrap();
     assert_eq!(run.results[0].kind(), Kind::Collective);
-    assert_eq!(
-        run.results[1]
-            .allocator
-            .as_ref()
-            .unwrap()
-            .steady_reserved_bytes,
-        1010
-    );
+    assert_eq!(run.results[1].allocator.as_ref().unwrap().steady_reserved_bytes, 1010);
     assert!(!run.failed());
 }
 
 #[rstest]
 #[case(r#""format": 1"#, r#""format": 2"#, "use a newer gdrkit")]
 #[case(r#""simulated": false,"#, "", "missing field `simulated`")]
-#[case(
-    r#""time_us": 0.2"#,
-    r#""time_us": 0"#,
-    "1024 bytes has a time that is not above 0"
-)]
+#[case(r#""time_us": 0.2"#, r#""time_us": 0"#, "1024 bytes has a time that is not above 0")]
 #[case(r#""time_us": 0.2"#, r#""time_us": "fast""#, "at line 40")]
-#[case(
-    r#""from": 0, "to": 2"#,
-    r#""from": 0, "to": 9"#,
-    "endpoint that is not listed"
-)]
+#[case(r#""from": 0, "to": 2"#, r#""from": 0, "to": 9"#, "endpoint that is not listed")]
 #[case(r#""place": "mlx5_0""#, r#""run": 4"#, "run that is not listed")]
 #[case(r#""ns_per_pair": 31.0"#, r#""ns_per_pair": "x""#, "ns_per_pair")]
 fn a_damaged_file_is_refused_with_its_cause(
@@ -75,19 +60,13 @@ fn a_damaged_file_is_refused_with_its_cause(
     #[case] bad: &str,
     #[case] cause: &str,
 ) {
-    let error = format!(
-        "{:#}",
-        Run::from_json(&FORMAT_1.replacen(good, bad, 1)).unwrap_err()
-    );
+    let error = format!("{:#}", Run::from_json(&FORMAT_1.replacen(good, bad, 1)).unwrap_err());
     assert!(error.contains(cause), "{error}");
 }
 
 #[test]
 fn joined_runs_come_apart_as_they_were() {
-    let runs = [
-        Run::from_json(FORMAT_1).unwrap(),
-        samples::simulated(&[1.0, 2.0]),
-    ];
+    let runs = [Run::from_json(FORMAT_1).unwrap(), samples::simulated(&[1.0, 2.0])];
     let joined = Run::from_json(&serde_json::to_string(&Run::join(&runs)).unwrap()).unwrap();
     assert!(joined.simulated);
     assert_eq!(joined.results.len(), 6);

@@ -9,15 +9,10 @@ pub const ALL_REDUCE: &str = include_str!("data/all-reduce.txt");
 
 /// A simulated run of one benchmark with the given times, at sizes of 1 KiB, 2 KiB and so on.
 pub fn simulated(times_us: &[f64]) -> Run {
-    let points = (1..)
-        .zip(times_us)
-        .map(|(kib, &time)| Point::new(kib << 10, time));
+    let points = (1..).zip(times_us).map(|(kib, &time)| Point::new(kib << 10, time));
     Run {
         simulated: true,
-        results: vec![Measurement {
-            points: points.collect(),
-            ..Measurement::new("write-bw", 2)
-        }],
+        results: vec![Measurement { points: points.collect(), ..Measurement::new("write-bw", 2) }],
         ..Run::default()
     }
 }
@@ -39,9 +34,7 @@ pub fn suite(label: usize, ranks: u32) -> Run {
         Point {
             wrong: Some(0),
             iterations: Some(1200),
-            samples_us: (0..12)
-                .map(|n| time_us * (0.97 + f64::from(n) / 200.0))
-                .collect(),
+            samples_us: (0..12).map(|n| time_us * (0.97 + f64::from(n) / 200.0)).collect(),
             predicted_time_us: Some(0.97 * time_us),
             bottleneck: Some("NIC link of node-0000 mlx5_0".to_owned()),
             ..Point::new(1 << doubling, time_us)
@@ -70,20 +63,15 @@ pub fn pairs(nodes: usize) -> Measurement {
             nic: Some(format!("mlx5_{}", from % 8)),
             pci: Some(format!("0000:{:02x}:00.0", from % 8)),
         });
-        let local = (from / 8 * 8..)
-            .take(8)
-            .filter(|&to| to != from)
-            .map(|to| (to, Link::NvLink));
+        let local = (from / 8 * 8..).take(8).filter(|&to| to != from).map(|to| (to, Link::NvLink));
         let remote = (1..=4).map(|step| ((from + 8 * step) % ranks, Link::Nic));
-        result
-            .pairs
-            .extend(local.chain(remote).map(|(to, link)| Pair {
-                from,
-                to,
-                link,
-                gb_per_s: Some(if from == 9 || to == 9 { 24.0 } else { 49.0 }),
-                ..Pair::default()
-            }));
+        result.pairs.extend(local.chain(remote).map(|(to, link)| Pair {
+            from,
+            to,
+            link,
+            gb_per_s: Some(if from == 9 || to == 9 { 24.0 } else { 49.0 }),
+            ..Pair::default()
+        }));
     }
     result
 }

@@ -32,11 +32,7 @@ impl Folder {
 
     fn run(&self, arguments: &str) -> Outcome {
         let mut command = Command::new(env!("CARGO_BIN_EXE_gdrkit"));
-        let output = command
-            .args(arguments.split(' '))
-            .current_dir(&self.0)
-            .output()
-            .unwrap();
+        let output = command.args(arguments.split(' ')).current_dir(&self.0).output().unwrap();
         Outcome {
             status: output.status.code(),
             stdout: String::from_utf8(output.stdout).unwrap(),
@@ -48,13 +44,7 @@ impl Folder {
     #[track_caller]
     fn output(&self, arguments: &str) -> String {
         let outcome = self.run(arguments);
-        assert_eq!(
-            outcome.status,
-            Some(0),
-            "{}{}",
-            outcome.stdout,
-            outcome.stderr
-        );
+        assert_eq!(outcome.status, Some(0), "{}{}", outcome.stdout, outcome.stderr);
         outcome.stdout
     }
 

@@ -19,8 +19,7 @@ fn choices(folder: &Folder, arguments: &str) -> Value {
     let json: Value =
         serde_json::from_str(&folder.output(&format!("topo {arguments} --json -"))).unwrap();
     let gpus = json["gpus"].as_array().unwrap().iter();
-    gpus.map(|gpu| json!([gpu["index"], gpu["nic"], gpu["path"]]))
-        .collect()
+    gpus.map(|gpu| json!([gpu["index"], gpu["nic"], gpu["path"]])).collect()
 }
 
 #[rstest]
@@ -43,10 +42,7 @@ fn the_json_gives_each_gpu_its_nic(
 fn the_text_says_what_is_simulated_and_assumed(folder: Folder) {
     folder.write("saved", NO_NIC);
     let text = folder.output("topo --sim saved");
-    assert!(
-        text.starts_with("A simulated node of saved: 1 GPU, 1 NIC port"),
-        "{text}"
-    );
+    assert!(text.starts_with("A simulated node of saved: 1 GPU, 1 NIC port"), "{text}");
     assert!(text.contains("the file shows no NIC"), "{text}");
 }
 
@@ -54,10 +50,7 @@ fn the_text_says_what_is_simulated_and_assumed(folder: Folder) {
 fn a_written_description_is_the_same_cluster(folder: Folder) {
     folder.write("saved", MATRIX);
     folder.output("topo --sim saved --toml ours.toml");
-    assert_eq!(
-        choices(&folder, "--sim ours.toml"),
-        choices(&folder, "--sim saved")
-    );
+    assert_eq!(choices(&folder, "--sim ours.toml"), choices(&folder, "--sim saved"));
 }
 
 #[rstest]

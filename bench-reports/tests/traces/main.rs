@@ -33,35 +33,18 @@ fn bench(arguments: &[&str]) -> Output {
         "--json",
         "-",
     ];
-    Command::new(env!("CARGO_BIN_EXE_gdrkit"))
-        .args(common)
-        .args(arguments)
-        .output()
-        .unwrap()
+    Command::new(env!("CARGO_BIN_EXE_gdrkit")).args(common).args(arguments).output().unwrap()
 }
 
 #[test]
 fn a_table_is_read_with_dense_slots_and_streams() {
     let trace = parse(CLEAN).unwrap();
-    let alloc = |slot, stream, bytes| Event::Alloc {
-        slot,
-        stream,
-        bytes,
-    };
+    let alloc = |slot, stream, bytes| Event::Alloc { slot, stream, bytes };
     assert_eq!(
         trace.events,
-        [
-            alloc(0, 0, 1000),
-            Event::Step,
-            alloc(1, 1, 24),
-            Event::Free { slot: 0 },
-            alloc(0, 0, 8)
-        ]
+        [alloc(0, 0, 1000), Event::Step, alloc(1, 1, 24), Event::Free { slot: 0 }, alloc(0, 0, 8)]
     );
-    assert_eq!(
-        (trace.slots, trace.streams, trace.peak_live_bytes),
-        (2, 2, 1024)
-    );
+    assert_eq!((trace.slots, trace.streams, trace.peak_live_bytes), (2, 2, 1024));
 }
 
 #[rstest]
@@ -80,17 +63,11 @@ fn a_table_may_be_saved_in_other_ways(#[case] text: String) {
 #[case("alloc,1,8,0", "line 8: block 1 is allocated again")]
 #[case("free,1,25,0", "line 8: block 1 has 24 bytes, and is freed with 25")]
 #[case("alloc,3,-1,0", "line 8: the size \"-1\" is not a whole number")]
-#[case(
-    "alloc,3,1.5E+08,0",
-    "line 8: the size \"1.5E+08\" is not a whole number"
-)]
+#[case("alloc,3,1.5E+08,0", "line 8: the size \"1.5E+08\" is not a whole number")]
 #[case("alloc,3,1,024,0", "line 8: it has more cells than the header")]
 #[case("alloc,3,99999999999999999,0", "above the limit of 16 TiB")]
 #[case("alloc,,8,0", "line 8: the id is missing")]
-#[case(
-    "realloc,1,8,0",
-    "line 8: the op \"realloc\" is not alloc, free or step"
-)]
+#[case("realloc,1,8,0", "line 8: the op \"realloc\" is not alloc, free or step")]
 fn a_bad_row_is_named_with_its_line(#[case] row: &str, #[case] message: &str) {
     for ending in ["", "\n"] {
         let error = parse(format!("{CLEAN}\n{row}{ending}")).unwrap_err();
@@ -118,10 +95,7 @@ fn a_real_snapshot_has_its_optimizer_steps() {
     .unwrap();
     let count = |kind: fn(&&Event) -> bool| trace.events.iter().filter(kind).count();
     assert_eq!(
-        (
-            trace.allocations(),
-            count(|event| matches!(event, Event::Free { .. }))
-        ),
+        (trace.allocations(), count(|event| matches!(event, Event::Free { .. }))),
         (197, 188)
     );
     assert_eq!(count(|event| **event == Event::Step), 4);
@@ -139,27 +113,18 @@ fn a_snapshot_whose_history_starts_late_includes_the_older_blocks() {
         json!({"action": "oom"}),
     ];
     let segment = json!({"device": 1, "blocks": [block(1, 300), block(3, 1)]});
-    let trace = parse(pickle(
-        json!({"segments": [segment], "device_traces": [[], history]}),
-    ))
-    .unwrap();
+    let trace =
+        parse(pickle(json!({"segments": [segment], "device_traces": [[], history]}))).unwrap();
     assert_eq!((trace.allocations(), trace.peak_live_bytes), (3, 321));
 }
 
 #[test]
 fn the_built_in_trace_ends_tight_and_without_driver_calls() {
     let output = bench(&[]);
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let result = &serde_json::from_slice::<Value>(&output.stdout).unwrap()["results"][0];
     let figure = |name: &str| result[name].as_f64().unwrap();
-    assert_eq!(
-        figure("peak_live_bytes"),
-        Trace::built_in().peak_live_bytes as f64
-    );
+    assert_eq!(figure("peak_live_bytes"), Trace::built_in().peak_live_bytes as f64);
     assert!(
         (1.0..=1.02).contains(&(figure("steady_reserved_bytes") / figure("peak_live_bytes"))),
         "{result}"
@@ -181,8 +146,5 @@ fn a_trace_that_cannot_run_is_bad_input(#[case] text: &str, #[case] message: &st
     std::fs::write(&file, text).unwrap();
     let output = bench(&["--trace", file.path().to_str().unwrap()]);
     let error = String::from_utf8_lossy(&output.stderr);
-    assert!(
-        output.status.code() == Some(2) && error.contains(message),
-        "{error}"
-    );
+    assert!(output.status.code() == Some(2) && error.contains(message), "{error}");
 }

@@ -27,20 +27,14 @@ impl Ptr {
     /// A pointer rebuilt from an integer.
     #[inline]
     pub const fn from_address(address: u64) -> Self {
-        Self {
-            address,
-            tag: Tag::NONE,
-        }
+        Self { address, tag: Tag::NONE }
     }
 
     /// The pointer `bytes` further on.
     #[inline]
     #[must_use]
     pub const fn offset(self, bytes: u64) -> Self {
-        Self {
-            address: self.address.wrapping_add(bytes),
-            tag: self.tag,
-        }
+        Self { address: self.address.wrapping_add(bytes), tag: self.tag }
     }
 
     /// The `len` bytes that start here. Nothing checks that they exist.

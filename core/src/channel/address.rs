@@ -52,11 +52,7 @@ impl Address {
     pub fn via(&self, socket: SocketAddr) -> Self {
         // The caller vouches for a loopback address.
         let machine = None;
-        Self {
-            socket,
-            machine,
-            ..*self
-        }
+        Self { socket, machine, ..*self }
     }
 
     /// As bytes, for [`from_bytes`](Self::from_bytes) in another process.

@@ -84,11 +84,7 @@ impl Config {
     /// For the memory of one GPU, and host memory.
     pub fn for_gpu(gpu: usize) -> Self {
         let gpu = Some(gpu);
-        Self {
-            gpu,
-            tcp_connections: 4,
-            ..Self::for_host()
-        }
+        Self { gpu, tcp_connections: 4, ..Self::for_host() }
     }
 
     /// Listens on a free port of this address.

@@ -189,11 +189,7 @@ impl<B: Backend> Endpoint<B> {
         match happening {
             Happening::Done(id, token) => {
                 let (result, buffer) = engine.take_finished(id);
-                Event::Done {
-                    token,
-                    result,
-                    buffer,
-                }
+                Event::Done { token, result, buffer }
             }
             Happening::Joined(status) => Event::Joined(Channel::new(&self.shared, status)),
             Happening::Message(status, bytes) => {
@@ -240,8 +236,7 @@ impl<B: Backend> Drop for Endpoint<B> {
         // A thread that unwinds should not wait for peers, and on the simulator cannot.
         if !std::thread::panicking() {
             let patience = self.shared.lock().close_all();
-            self.shared
-                .wait_for(|now| now + patience, Engine::has_no_peers);
+            self.shared.wait_for(|now| now + patience, Engine::has_no_peers);
         }
         let remains = self.shared.lock().shut_down();
         drop(remains);

@@ -38,12 +38,7 @@ impl<B: Backend> Channel<B> {
 
     #[inline]
     pub(super) fn submission(&self, intent: Intent, tag: u64, owner: Owner) -> Submission<'_> {
-        Submission {
-            channel: &self.status,
-            intent,
-            tag,
-            owner,
-        }
+        Submission { channel: &self.status, intent, tag, owner }
     }
 
     /// The endpoint at the other end.

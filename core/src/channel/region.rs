@@ -66,27 +66,18 @@ pub struct Notice {
 
 impl Notice {
     /// The owner hears nothing.
-    pub const NONE: Self = Self {
-        counter: None,
-        message: None,
-    };
+    pub const NONE: Self = Self { counter: None, message: None };
 
     /// Adds the number of segments to one of the owner's counters.
     pub fn count(counter: u32) -> Self {
         let counter = Some(counter);
-        Self {
-            counter,
-            ..Self::NONE
-        }
+        Self { counter, ..Self::NONE }
     }
 
     /// Gives the owner a message.
     pub fn message(bytes: impl Into<Vec<u8>>) -> Self {
         let message = Some(bytes.into());
-        Self {
-            message,
-            ..Self::NONE
-        }
+        Self { message, ..Self::NONE }
     }
 }
 
@@ -120,11 +111,7 @@ impl<B: Backend> Endpoint<B> {
         buffer.check_writable()?;
         buffer.wait(Intent::Write)?;
         let descriptor = self.shared.lock().expose(&buffer, rights)?;
-        Ok(Region {
-            shared: Arc::clone(&self.shared),
-            descriptor,
-            buffer: Some(buffer),
-        })
+        Ok(Region { shared: Arc::clone(&self.shared), descriptor, buffer: Some(buffer) })
     }
 }
 

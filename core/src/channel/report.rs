@@ -53,11 +53,7 @@ pub struct LaneChoice {
 impl fmt::Display for LaneChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (source, target) = (self.source, self.target);
-        write!(
-            f,
-            "{source:?} to {target:?} by {}: {}",
-            self.lane, self.reason
-        )
+        write!(f, "{source:?} to {target:?} by {}: {}", self.lane, self.reason)
     }
 }
 

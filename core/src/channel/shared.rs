@@ -33,10 +33,7 @@ impl<B: Backend> Shared<B> {
 
     #[inline]
     pub fn lock(&self) -> Locked<'_, B> {
-        Locked {
-            engine: Some(self.engine.lock()),
-            shared: self,
-        }
+        Locked { engine: Some(self.engine.lock()), shared: self }
     }
 
     /// Drives the engine until `done` holds or the deadline has passed, and returns it locked. The
@@ -134,8 +131,6 @@ impl<B: Backend> Locked<'_, B> {
             self.shared.backend.host().wake_idlers();
         }
         wakers.into_iter().for_each(|waker| waker.wake());
-        orphans
-            .into_iter()
-            .for_each(|buffer| buffer.drop_elsewhere());
+        orphans.into_iter().for_each(|buffer| buffer.drop_elsewhere());
     }
 }

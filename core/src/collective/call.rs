@@ -40,11 +40,7 @@ impl Op {
             Self::Max => (ReduceOp::Max, 1),
             Self::Avg => (ReduceOp::Sum, ranks as u32),
         };
-        Reduction {
-            data_type,
-            op,
-            divisor,
-        }
+        Reduction { data_type, op, divisor }
     }
 }
 
@@ -112,25 +108,14 @@ impl Call {
         let unit = self.arithmetic.map_or("bytes", |_| "elements");
         [
             ("operation", self.operation.to_string()),
-            (
-                "purpose",
-                if self.is_preparation {
-                    "prepare"
-                } else {
-                    "run"
-                }
-                .into(),
-            ),
+            ("purpose", if self.is_preparation { "prepare" } else { "run" }.into()),
             ("type", text(self.arithmetic.map(|it| it.0))),
             ("reduction", text(self.arithmetic.map(|it| it.1))),
             ("count", format!("{} {unit}", self.count)),
             ("root", text(self.root)),
             ("algorithm", self.algorithm.to_string()),
             ("memory", if self.on_gpu { "GPU" } else { "host" }.into()),
-            (
-                "buffers",
-                if self.in_place { "in place" } else { "apart" }.into(),
-            ),
+            ("buffers", if self.in_place { "in place" } else { "apart" }.into()),
         ]
     }
 }

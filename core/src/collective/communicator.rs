@@ -122,10 +122,7 @@ impl<B: Backend> Communicator<B> {
         let stripes_gpu_memory =
             config.channel.lane == Some(Lane::Tcp) || layout.nodes == layout.ranks;
         let driver = engine
-            .hire_porters(
-                terms.porters,
-                config.channel.gpu.filter(|_| stripes_gpu_memory),
-            )
+            .hire_porters(terms.porters, config.channel.gpu.filter(|_| stripes_gpu_memory))
             .and_then(|()| Ok(Driver::start(backend, engine)?));
         let (algorithm, nvlink_mesh) = (config.algorithm, terms.nvlink_mesh);
         let family = Arc::new(Family {
@@ -135,19 +132,8 @@ impl<B: Backend> Communicator<B> {
             config,
             driver: driver.inspect_err(|error| job.abort(error))?,
         });
-        let shape = Shape {
-            rank,
-            place,
-            layout,
-            nvlink_mesh,
-        };
-        Ok(Self::open(
-            family,
-            0,
-            (shape, Members::All),
-            algorithm,
-            memory,
-        ))
+        let shape = Shape { rank, place, layout, nvlink_mesh };
+        Ok(Self::open(family, 0, (shape, Members::All), algorithm, memory))
     }
 
     fn open(
@@ -184,38 +170,20 @@ impl<B: Backend> Communicator<B> {
     pub fn split(&mut self, color: Option<u64>, key: i64) -> Result<Option<Self>> {
         let origin = self.origin(Operation::Split);
         let id = digest(&(self.id, self.collectives, color));
-        let own = [
-            color.is_some().into(),
-            id,
-            key.cast_unsigned(),
-            self.node() as u64,
-        ];
+        let own = [color.is_some().into(), id, key.cast_unsigned(), self.node() as u64];
         let all = self.all_gather_words(origin, own)?;
-        let mut group: Vec<_> = (0..all.len())
-            .filter(|&it| all[it][..2] == [1, id])
-            .collect();
+        let mut group: Vec<_> = (0..all.len()).filter(|&it| all[it][..2] == [1, id]).collect();
         group.sort_by_key(|&rank| all[rank][2].cast_signed());
         let Some(rank) = group.iter().position(|&rank| rank == self.rank()) else {
             return Ok(None);
         };
         let (layout, places) = Layout::of(group.iter().map(|&rank| all[rank][3]));
-        let shape = Shape {
-            rank,
-            place: places[rank],
-            layout,
-            ..self.shape
-        };
+        let shape = Shape { rank, place: places[rank], layout, ..self.shape };
         let members = Members::Listed(group.iter().map(|&it| self.members.in_job(it)).collect());
         let memory = Memory::new(&self.family.backend, &self.family.config, group.len());
         let memory = memory.map_err(|cause| origin.error(self.fail(cause)))?;
         let family = Arc::clone(&self.family);
-        Ok(Some(Self::open(
-            family,
-            id,
-            (shape, members),
-            self.algorithm,
-            memory,
-        )))
+        Ok(Some(Self::open(family, id, (shape, members), self.algorithm, memory)))
     }
 
     /// [`split`](Self::split) by a list, whose order is that of the new ranks. Ranks may give
@@ -229,10 +197,7 @@ impl<B: Backend> Communicator<B> {
             return invalid(format!("are not distinct ranks among {}", self.ranks()));
         }
         let position = ranks.iter().position(|&rank| rank == self.rank());
-        match self.split(
-            position.map(|_| digest(&ranks)),
-            position.unwrap_or(0) as i64,
-        )? {
+        match self.split(position.map(|_| digest(&ranks)), position.unwrap_or(0) as i64)? {
             Some(group) if group.ranks() != ranks.len() => {
                 invalid("did not all give this list".into())
             }
@@ -286,9 +251,7 @@ impl<B: Backend> Communicator<B> {
         let here = self.origin(Operation::Synchronize);
         self.ledger.wait(self.tickets);
         let failure = self.ledger.failure_within(self.tickets);
-        failure.map_or(Ok(()), |(cause, origin)| {
-            Err(origin.unwrap_or(here).error(cause))
-        })
+        failure.map_or(Ok(()), |(cause, origin)| Err(origin.unwrap_or(here).error(cause)))
     }
 
     /// Ends the communicator on every rank, without blocking. Errors name this rank and `reason`.
@@ -310,17 +273,11 @@ impl<B: Backend> Communicator<B> {
     #[track_caller]
     pub fn use_workspace(&mut self, workspace: &Workspace<B>) -> Result<(), WorkspaceError> {
         let kind = workspace.config().memory;
-        let on_gpu = self
-            .memory
-            .gpu
-            .as_mut()
-            .filter(|it| it.scratch.kind() == kind);
+        let on_gpu = self.memory.gpu.as_mut().filter(|it| it.scratch.kind() == kind);
         let scratch = match (on_gpu, kind) {
             (Some(memory), _) => &mut memory.scratch,
             (None, MemoryKind::Gpu(_)) => {
-                return Err(WorkspaceError::Config(
-                    "it is not on the communicator's GPU",
-                ));
+                return Err(WorkspaceError::Config("it is not on the communicator's GPU"));
             }
             (None, _) => &mut self.memory.host_scratch,
         };

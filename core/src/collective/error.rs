@@ -31,11 +31,7 @@ impl Origin {
     #[track_caller]
     pub fn here(operation: Operation, rank: usize) -> Self {
         let site = Location::caller();
-        Self {
-            operation,
-            rank,
-            site,
-        }
+        Self { operation, rank, site }
     }
 
     pub fn error(self, cause: impl Into<Cause>) -> Error {
@@ -92,10 +88,7 @@ impl Error {
             Cause::Memory(MemoryError::Device(error))
             | Cause::Job(JobError::Host(error))
             | Cause::Endpoint(channel::Error::Device(error))
-            | Cause::Channel {
-                error: channel::Error::Device(error),
-                ..
-            } => Some(error),
+            | Cause::Channel { error: channel::Error::Device(error), .. } => Some(error),
             _ => None,
         }
     }
@@ -103,18 +96,8 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (
-            Origin {
-                operation,
-                rank,
-                site,
-            },
-            cause,
-        ) = &*self.0;
-        write!(
-            f,
-            "Communicator::{operation} failed: {cause} (on rank {rank}, {site})"
-        )
+        let (Origin { operation, rank, site }, cause) = &*self.0;
+        write!(f, "Communicator::{operation} failed: {cause} (on rank {rank}, {site})")
     }
 }
 
@@ -180,12 +163,7 @@ pub enum Fault {
         "ranks disagree on the {field} of call {sequence}: rank {} has {}, and rank {} has {}",
         .ranks[0], .values[0], .ranks[1], .values[1]
     )]
-    Mismatch {
-        sequence: u64,
-        field: String,
-        ranks: [usize; 2],
-        values: [String; 2],
-    },
+    Mismatch { sequence: u64, field: String, ranks: [usize; 2], values: [String; 2] },
     /// A rank is alive, but has not made the call, or its stream has not reached it.
     #[error("rank {rank} is stalled: it did not start call {sequence} by the deadline")]
     Stalled { rank: usize, sequence: u64 },
@@ -200,18 +178,10 @@ pub enum Fault {
     Left { rank: usize },
     /// Every rank answers, yet a message does not come.
     #[error("rank {rank} waited {waited:?} for rank {peer}, and nothing came")]
-    TimedOut {
-        rank: usize,
-        peer: usize,
-        waited: Duration,
-    },
+    TimedOut { rank: usize, peer: usize, waited: Duration },
     /// Another rank's message failed.
     #[error("rank {rank}'s transfer with rank {peer} failed: {cause}")]
-    Disconnected {
-        rank: usize,
-        peer: usize,
-        cause: String,
-    },
+    Disconnected { rank: usize, peer: usize, cause: String },
     /// Another rank's own device or settings failed.
     #[error("rank {rank} failed: {cause}")]
     Failed { rank: usize, cause: String },
@@ -225,15 +195,10 @@ impl Cause {
     pub(super) fn told_by(&self, rank: usize) -> Fault {
         match self {
             Self::Fault(fault) => fault.clone(),
-            Self::Channel { peer, error } => Fault::Disconnected {
-                rank,
-                peer: *peer,
-                cause: error.to_string(),
-            },
-            cause => Fault::Failed {
-                rank,
-                cause: cause.to_string(),
-            },
+            Self::Channel { peer, error } => {
+                Fault::Disconnected { rank, peer: *peer, cause: error.to_string() }
+            }
+            cause => Fault::Failed { rank, cause: cause.to_string() },
         }
     }
 }

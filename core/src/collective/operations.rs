@@ -47,9 +47,7 @@ impl<B: Backend> Buffers<'_, B> {
 type Arithmetic = Option<(DataType, Op)>;
 
 fn require(condition: bool, message: impl FnOnce() -> String) -> Result<(), Cause> {
-    condition
-        .then_some(())
-        .ok_or_else(|| Cause::Invalid(message()))
+    condition.then_some(()).ok_or_else(|| Cause::Invalid(message()))
 }
 
 fn is_on_gpu(buffer: &Buffer<impl Backend>) -> bool {
@@ -68,13 +66,7 @@ impl<B: Backend> Communicator<B> {
     ) -> Result<Work<B>> {
         let origin = self.origin(Operation::AllReduce);
         let arithmetic = Some((data_type, op));
-        self.collective(
-            origin,
-            Collective::AllReduce,
-            arithmetic,
-            buffers.into(),
-            stream.into(),
-        )
+        self.collective(origin, Collective::AllReduce, arithmetic, buffers.into(), stream.into())
     }
 
     /// Every rank's output becomes all the inputs, in the order of the ranks.
@@ -85,13 +77,7 @@ impl<B: Backend> Communicator<B> {
         stream: impl Into<Option<&'a Stream<B>>>,
     ) -> Result<Work<B>> {
         let origin = self.origin(Operation::AllGather);
-        self.collective(
-            origin,
-            Collective::AllGather,
-            None,
-            buffers.into(),
-            stream.into(),
-        )
+        self.collective(origin, Collective::AllGather, None, buffers.into(), stream.into())
     }
 
     /// Each input holds one share for each rank, whose output becomes the reduction of its shares.
@@ -123,13 +109,7 @@ impl<B: Backend> Communicator<B> {
         stream: impl Into<Option<&'a Stream<B>>>,
     ) -> Result<Work<B>> {
         let origin = self.origin(Operation::Broadcast);
-        self.collective(
-            origin,
-            Collective::Broadcast { root },
-            None,
-            buffers.into(),
-            stream.into(),
-        )
+        self.collective(origin, Collective::Broadcast { root }, None, buffers.into(), stream.into())
     }
 
     /// The output of `root` becomes the reduction of all inputs. Other ranks' buffers do not change.
@@ -162,13 +142,7 @@ impl<B: Backend> Communicator<B> {
         stream: impl Into<Option<&'a Stream<B>>>,
     ) -> Result<Work<B>> {
         let origin = self.origin(Operation::AllToAll);
-        self.collective(
-            origin,
-            Collective::AllToAll,
-            None,
-            buffers.into(),
-            stream.into(),
-        )
+        self.collective(origin, Collective::AllToAll, None, buffers.into(), stream.into())
     }
 
     /// [`all_to_all`](Self::all_to_all) with a length in bytes for each share. The shares lie one
@@ -182,22 +156,14 @@ impl<B: Backend> Communicator<B> {
     ) -> Result<Work<B>> {
         let origin = self.origin(Operation::AllToAllUneven);
         let plan = || {
-            let (sources, targets) = (
-                self.shares(0, input, sent)?,
-                self.shares(1, output, received)?,
-            );
+            let (sources, targets) =
+                (self.shares(0, input, sent)?, self.shares(1, output, received)?);
             check_own_message(sent[self.rank()], received[self.rank()])?;
             Ok(Schedule::uneven(&self.shape, &sources, &targets))
         };
         let schedule = plan().map_err(|cause: Cause| origin.error(cause))?;
         let operands = Operands::new([input], [output]);
-        self.submit(
-            origin,
-            Some(Call::new(origin.operation)),
-            schedule,
-            operands,
-            stream.into(),
-        )
+        self.submit(origin, Some(Call::new(origin.operation)), schedule, operands, stream.into())
     }
 
     /// Ends on no rank before it has started on all.
@@ -205,13 +171,7 @@ impl<B: Backend> Communicator<B> {
     pub fn barrier<'a>(&mut self, stream: impl Into<Option<&'a Stream<B>>>) -> Result<Work<B>> {
         let origin = self.origin(Operation::Barrier);
         let mut nothing = Buffer::empty(&self.family.backend, MemoryKind::Host);
-        self.collective(
-            origin,
-            Collective::Barrier,
-            None,
-            (&mut nothing).into(),
-            stream.into(),
-        )
+        self.collective(origin, Collective::Barrier, None, (&mut nothing).into(), stream.into())
     }
 
     /// Sends and receives whole buffers, each paired with a rank, all at once and so in any pattern
@@ -225,18 +185,12 @@ impl<B: Backend> Communicator<B> {
         stream: impl Into<Option<&'a Stream<B>>>,
     ) -> Result<Work<B>> {
         let origin = self.origin(Operation::Exchange);
-        let outgoing = sends
-            .iter()
-            .map(|(peer, it)| (Direction::Send, *peer, it.len()));
-        let incoming = receives
-            .iter()
-            .map(|(peer, it)| (Direction::Receive, *peer, it.len()));
+        let outgoing = sends.iter().map(|(peer, it)| (Direction::Send, *peer, it.len()));
+        let incoming = receives.iter().map(|(peer, it)| (Direction::Receive, *peer, it.len()));
         let round = self.exchange_round(outgoing.chain(incoming));
         let schedule = Schedule::listed(vec![round.map_err(|cause| origin.error(cause))?]);
-        let operands = Operands::new(
-            sends.iter().map(|it| it.1),
-            receives.iter_mut().map(|it| &mut *it.1),
-        );
+        let operands =
+            Operands::new(sends.iter().map(|it| it.1), receives.iter_mut().map(|it| &mut *it.1));
         self.submit(origin, None, schedule, operands, stream.into())
     }
 
@@ -272,13 +226,7 @@ impl<B: Backend> Communicator<B> {
         let bytes = bytemuck::cast_slice_mut(all.as_flattened_mut());
         let mut buffer =
             Buffer::from_slice(&self.family.backend, MemoryKind::Host, bytes).map_err(failed)?;
-        self.collective(
-            origin,
-            Collective::AllGather,
-            None,
-            (&mut buffer).into(),
-            None,
-        )?;
+        self.collective(origin, Collective::AllGather, None, (&mut buffer).into(), None)?;
         buffer.read(0, bytes).map_err(failed)?;
         Ok(all)
     }
@@ -340,10 +288,8 @@ impl<B: Backend> Communicator<B> {
             ),
         })?;
         let len = whole / shares;
-        let [given, needed] = [
-            [input.len(), output.len()],
-            [len * input_shares, len * output_shares],
-        ];
+        let [given, needed] =
+            [[input.len(), output.len()], [len * input_shares, len * output_shares]];
         require(in_place || given == needed, || {
             format!(
                 "the input and output have {given:?} bytes, where {ranks} ranks need {needed:?}"
@@ -353,15 +299,10 @@ impl<B: Backend> Communicator<B> {
             "the input and output must both be in GPU memory, or both in host memory".into()
         })?;
         self.check_gpu(output.kind())?;
-        if let Some(buffer) = [input, output]
-            .iter()
-            .find(|it| it.span().address() % element_bytes != 0)
+        if let Some(buffer) =
+            [input, output].iter().find(|it| it.span().address() % element_bytes != 0)
         {
-            return Err(MemoryError::Misaligned {
-                span: buffer.span(),
-                element_bytes,
-            }
-            .into());
+            return Err(MemoryError::Misaligned { span: buffer.span(), element_bytes }.into());
         }
         let place = |index, own_shares| match in_place {
             true if own_shares < shares => At::buffer(0).plus(self.rank() as u64 * len),
@@ -391,9 +332,7 @@ impl<B: Backend> Communicator<B> {
     }
 
     fn check_rank(&self, rank: usize) -> Result<(), Cause> {
-        require(rank < self.ranks(), || {
-            format!("there is no rank {rank} among {}", self.ranks())
-        })
+        require(rank < self.ranks(), || format!("there is no rank {rank} among {}", self.ranks()))
     }
 
     /// The place and length of each rank's share of the operation's buffer number `index`.
@@ -404,11 +343,7 @@ impl<B: Backend> Communicator<B> {
         lengths: &[u64],
     ) -> Result<Vec<(At, u64)>, Cause> {
         require(lengths.len() == self.ranks(), || {
-            format!(
-                "{} lengths are given for {} ranks",
-                lengths.len(),
-                self.ranks()
-            )
+            format!("{} lengths are given for {} ranks", lengths.len(), self.ranks())
         })?;
         let mut offset = 0;
         let mut next = |len| {

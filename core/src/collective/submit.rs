@@ -50,15 +50,12 @@ impl<B: Backend> Communicator<B> {
         mut operands: Operands<'_, B>,
         stream: Option<&Stream<B>>,
     ) -> Result<Work<B>> {
-        self.admit(&mut operands, stream)
-            .map_err(|cause| self.refuse(origin, cause))?;
+        self.admit(&mut operands, stream).map_err(|cause| self.refuse(origin, cause))?;
         let ticket = self.tickets + 1;
         let fence = self
             .order_after_earlier_work(&operands, stream, ticket)
             .map_err(|cause| self.refuse(origin, cause))?;
-        let on_gpu = operands
-            .each()
-            .any(|(it, _)| matches!(it.kind(), MemoryKind::Gpu(_)));
+        let on_gpu = operands.each().any(|(it, _)| matches!(it.kind(), MemoryKind::Gpu(_)));
         let arithmetic = call.and_then(|call| call.arithmetic);
         let is_preparation = self.is_preparing;
         if is_preparation {
@@ -68,15 +65,7 @@ impl<B: Backend> Communicator<B> {
                 drop(self.register(buffer));
             }
         }
-        let call = call.map(|call| {
-            (
-                self.collectives,
-                Call {
-                    is_preparation,
-                    ..call
-                },
-            )
-        });
+        let call = call.map(|call| (self.collectives, Call { is_preparation, ..call }));
         let order = Order {
             origin,
             call,
@@ -95,11 +84,7 @@ impl<B: Backend> Communicator<B> {
         self.collectives += u64::from(call.is_some());
         let (id, order) = (self.id, Box::new(order));
         let (driver, ledger) = (&self.family.driver, Arc::clone(&self.ledger));
-        let work = Work {
-            ledger,
-            ticket,
-            origin,
-        };
+        let work = Work { ledger, ticket, origin };
         if stream.is_some() {
             driver.send(Command::Run { id, order });
         } else {
@@ -120,8 +105,7 @@ impl<B: Backend> Communicator<B> {
         mut operands: Operands<'_, B>,
         stream: Option<&Stream<B>>,
     ) -> Result<Work<B>> {
-        self.admit(&mut operands, stream)
-            .map_err(|cause| self.refuse(origin, cause))?;
+        self.admit(&mut operands, stream).map_err(|cause| self.refuse(origin, cause))?;
         let is_preparing = self.is_preparing;
         let copy = |this: &Self, target: &mut Buffer<B>, source: &Buffer<B>| {
             let copied = match stream {
@@ -133,21 +117,11 @@ impl<B: Backend> Communicator<B> {
         };
         let output = &mut *operands.written[0];
         let mut staged = self.gpu_memory_mut().detour.split_to(output.len());
-        let work = copy(
-            self,
-            &mut staged,
-            operands.read.first().unwrap_or(&&*output),
-        )
-        .and_then(|()| {
-            self.submit(
-                origin,
-                Some(call),
-                schedule,
-                Operands::new([], [&mut staged]),
-                stream,
-            )
-        })
-        .and_then(|work| copy(self, output, &staged).map(|()| work));
+        let work = copy(self, &mut staged, operands.read.first().unwrap_or(&&*output))
+            .and_then(|()| {
+                self.submit(origin, Some(call), schedule, Operands::new([], [&mut staged]), stream)
+            })
+            .and_then(|work| copy(self, output, &staged).map(|()| work));
         let rejoined = self.gpu_memory_mut().detour.join(staged);
         rejoined.expect("the part lies just before the rest");
         work
@@ -171,8 +145,7 @@ impl<B: Backend> Communicator<B> {
         for (buffer, _) in operands.each() {
             self.check_gpu(buffer.kind())?;
             buffer.check_readable()?;
-            self.scratch(matches!(buffer.kind(), MemoryKind::Gpu(_)))
-                .check_readable()?;
+            self.scratch(matches!(buffer.kind(), MemoryKind::Gpu(_))).check_readable()?;
         }
         for buffer in &mut operands.written {
             buffer.check_writable()?;
@@ -185,9 +158,7 @@ impl<B: Backend> Communicator<B> {
         }
         let room = self.family.config.max_queued.max(1) - 1;
         self.ledger.wait(self.tickets.saturating_sub(room));
-        self.ledger
-            .failure_within(u64::MAX)
-            .map_or(Ok(()), |(cause, _)| Err(cause))
+        self.ledger.failure_within(u64::MAX).map_or(Ok(()), |(cause, _)| Err(cause))
     }
 
     /// With a stream, holds it until operation `ticket` has ended, and returns what that must follow.
@@ -200,9 +171,7 @@ impl<B: Backend> Communicator<B> {
         ticket: u64,
     ) -> Result<Option<Fence<B>>, Cause> {
         let (Some(stream), Some(GpuMemory { flag, .. })) = (stream, &self.memory.gpu) else {
-            operands
-                .each()
-                .try_for_each(|(buffer, intent)| buffer.wait(intent))?;
+            operands.each().try_for_each(|(buffer, intent)| buffer.wait(intent))?;
             return Ok(None);
         };
         for (buffer, intent) in operands.each() {

@@ -43,11 +43,7 @@ impl Terms {
             seats: [device.map(|it| (digest(&(job.node(), it)), host.identity().process)); 2],
             share_a_gpu: false,
             nvlink_mesh: gpu.is_some_and(|gpu| has_nvlink_to_all(backend, gpu)),
-            porters: if uses_tcp && job.ranks() > 1 {
-                config.porters(cpus)
-            } else {
-                0
-            },
+            porters: if uses_tcp && job.ranks() > 1 { config.porters(cpus) } else { 0 },
             fault: engine.err().map(|cause| cause.told_by(job.rank())),
         }
     }

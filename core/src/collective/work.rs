@@ -29,10 +29,7 @@ struct Breakdown {
 
 impl<H: Host> Ledger<H> {
     pub fn new(host: &H) -> Self {
-        Self {
-            entries: Mutex::new(host, Entries::default()),
-            changed: Condvar::new(host),
-        }
+        Self { entries: Mutex::new(host, Entries::default()), changed: Condvar::new(host) }
     }
 
     pub fn end_one(&self) {
@@ -44,11 +41,7 @@ impl<H: Host> Ledger<H> {
     pub fn fail(&self, cause: &Cause, origin: Option<Origin>) {
         let mut entries = self.entries.lock();
         let (succeeded, cause) = (entries.ended, cause.clone());
-        entries.failure.get_or_insert(Breakdown {
-            succeeded,
-            cause,
-            origin,
-        });
+        entries.failure.get_or_insert(Breakdown { succeeded, cause, origin });
     }
 
     pub fn has_ended(&self, count: u64) -> bool {

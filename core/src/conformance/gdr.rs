@@ -28,10 +28,7 @@ const LEN: u64 = 2 << 20;
 /// Registers GPU memory by whichever route is open.
 #[track_caller]
 fn register<B: Backend>(rig: &Rig<B>, span: Span) -> Check<Area> {
-    require(
-        has_module(rig) || has_dmabuf(rig),
-        "the NIC has no route to GPU memory",
-    )?;
+    require(has_module(rig) || has_dmabuf(rig), "the NIC has no route to GPU memory")?;
     rig.register(span, MemoryKind::Gpu(rig.gpu()), Access::ALL_RIGHTS)
 }
 
@@ -81,10 +78,7 @@ fn by_dmabuf<B: Backend>(
     let dmabuf = rig.cuda.export_dmabuf(whole)?;
     let (domain, access) = (rig.nic().domain(), Access::ALL_RIGHTS);
     // SAFETY: the memory is the rig's, which outlives the region.
-    let region = unsafe {
-        rig.verbs
-            .register_dmabuf(domain, &dmabuf, offset, part, access)
-    };
+    let region = unsafe { rig.verbs.register_dmabuf(domain, &dmabuf, offset, part, access) };
     rig.cuda.close_dmabuf(dmabuf);
     Ok(region)
 }
@@ -93,13 +87,7 @@ fn a_dmabuf_carries_a_transfer_after_it_is_closed<B: Backend>(rig: &Rig<B>) -> C
     let whole = rig.device(LEN)?;
     let span = whole.slice(70_000, 100_000);
     let region = by_dmabuf(rig, whole, 70_000, span)??;
-    crosses_both_ways(
-        rig,
-        Area {
-            span,
-            keys: rig.verbs.keys(&region),
-        },
-    )
+    crosses_both_ways(rig, Area { span, keys: rig.verbs.keys(&region) })
 }
 
 fn gpu_memory_needs_a_module_for_plain_registration<B: Backend>(rig: &Rig<B>) -> Check {
@@ -111,10 +99,7 @@ fn gpu_memory_needs_a_module_for_plain_registration<B: Backend>(rig: &Rig<B>) ->
 
 fn a_dmabufs_offset_and_address_share_a_page_offset<B: Backend>(rig: &Rig<B>) -> Check {
     let whole = rig.device(LEN)?;
-    rig.fails(
-        "offset 0 at byte 512",
-        by_dmabuf(rig, whole, 0, whole.slice(512, 4096))?,
-    );
+    rig.fails("offset 0 at byte 512", by_dmabuf(rig, whole, 0, whole.slice(512, 4096))?);
     Ok(())
 }
 
@@ -122,22 +107,13 @@ fn a_region_does_not_reach_its_neighbour<B: Backend>(rig: &Rig<B>) -> Check {
     let (near, _far) = rig.pair()?;
     let area = register(rig, rig.device(LEN)?.slice(0, 512))?;
     let write = near.perform(Operation::Write(area.remote().offset(512)), rig.area(8, 1)?)?;
-    rig.expect(
-        "a write to the rest of its page",
-        write,
-        Err(Status::RemoteAccess),
-    );
+    rig.expect("a write to the rest of its page", write, Err(Status::RemoteAccess));
     Ok(())
 }
 
 fn registration_is_limited_by_bar1<B: Backend>(rig: &Rig<B>) -> Check {
     let free_bytes = rig.cuda.memory_use(rig.gpu())?.free_bytes;
-    let bar1 = rig
-        .host
-        .facts()
-        .gpus
-        .get(rig.gpu())
-        .and_then(|gpu| gpu.bar1_bytes);
+    let bar1 = rig.host.facts().gpus.get(rig.gpu()).and_then(|gpu| gpu.bar1_bytes);
     let bar1 = bar1.filter(|&bytes| bytes < free_bytes / 2);
     let bar1 = bar1.ok_or_else(|| skip("BAR1 is not much smaller than the GPU's memory"))?;
     register(rig, rig.device(LEN)?)?;
@@ -154,33 +130,14 @@ fn a_flush_releases_waiting_work<B: Backend>(rig: &Rig<B>) -> Check {
     let ((near, far), stream, info) = (rig.pair()?, rig.stream()?, rig.gpu_info());
     let (target, source) = (register(rig, rig.device(LEN)?)?, rig.area(LEN, 0)?);
     let (seen, scrap, immediate) = (rig.pinned(LEN)?, rig.area(1, 0)?, Immediate::new(0));
-    let read = || {
-        Ok(far
-            .perform(Operation::Read(target.remote()), scrap)?
-            .map(drop)?)
-    };
+    let read = || Ok(far.perform(Operation::Read(target.remote()), scrap)?.map(drop)?);
     let call = || Ok(rig.cuda.flush_remote_writes(rig.gpu())?);
-    let (native, one_path) = (
-        info.writes_ordering >= WritesOrdering::Owner,
-        !info.split_path,
-    );
+    let (native, one_path) = (info.writes_ordering >= WritesOrdering::Owner, !info.split_path);
     let flushes: [(&str, bool, bool, &dyn Fn() -> Check); 4] = [
         ("an RDMA read", true, false, &read),
-        (
-            "the driver's call",
-            one_path && info.can_flush,
-            false,
-            &call,
-        ),
-        (
-            "the wait itself",
-            one_path && info.can_flush_in_wait,
-            true,
-            &|| Ok(()),
-        ),
-        ("the GPU's own ordering", one_path && native, false, &|| {
-            Ok(())
-        }),
+        ("the driver's call", one_path && info.can_flush, false, &call),
+        ("the wait itself", one_path && info.can_flush_in_wait, true, &|| Ok(())),
+        ("the GPU's own ordering", one_path && native, false, &|| Ok(())),
     ];
     for (seed, (name, _, in_wait, flush)) in (1..).zip(flushes).filter(|(_, flush)| flush.1) {
         let gate = rig.gate()?;
@@ -188,26 +145,12 @@ fn a_flush_releases_waiting_work<B: Backend>(rig: &Rig<B>) -> Check {
         rig.consume(&stream, seen, target.span)?;
         rig.fill(source.span, seed);
         far.recv(1, &[])?;
-        near.post(
-            2,
-            Operation::WriteWithImmediate(target.remote(), immediate),
-            source,
-        )?;
-        far.completes(
-            1,
-            Work::ReceivedWrite {
-                len: LEN as u32,
-                immediate,
-            },
-        )?;
+        near.post(2, Operation::WriteWithImmediate(target.remote(), immediate), source)?;
+        far.completes(1, Work::ReceivedWrite { len: LEN as u32, immediate })?;
         flush()?;
         rig.open(gate);
         rig.drain(&stream)?;
-        rig.holds(
-            format_args!("what waiting work saw after {name}"),
-            seen,
-            seed,
-        );
+        rig.holds(format_args!("what waiting work saw after {name}"), seen, seed);
         near.completes(2, Work::Write)?;
     }
     Ok(())
@@ -217,17 +160,9 @@ fn virtual_memory_registers_across_mappings<B: Backend>(rig: &Rig<B>) -> Check {
     register(rig, rig.device(LEN)?)?;
     with_mappings(rig, 2, |span| {
         // SAFETY: the registration is dropped before the memory is unmapped.
-        let registration = unsafe {
-            rig.nic()
-                .register(span, MemoryKind::Gpu(rig.gpu()), Access::ALL_RIGHTS)?
-        };
-        crosses_both_ways(
-            rig,
-            Area {
-                span,
-                keys: registration.keys(),
-            },
-        )
+        let registration =
+            unsafe { rig.nic().register(span, MemoryKind::Gpu(rig.gpu()), Access::ALL_RIGHTS)? };
+        crosses_both_ways(rig, Area { span, keys: registration.keys() })
     })
 }
 
@@ -235,10 +170,7 @@ fn pool_memory_does_not_register<B: Backend>(rig: &Rig<B>) -> Check {
     let stream = rig.stream()?;
     let span = rig.cuda.alloc_async(&stream, LEN)?;
     rig.drain(&stream)?;
-    rig.fails(
-        "the registration",
-        rig.region(rig.nic().domain(), span, Access::ALL_RIGHTS),
-    );
+    rig.fails("the registration", rig.region(rig.nic().domain(), span, Access::ALL_RIGHTS));
     // SAFETY: nothing uses it.
     Ok(unsafe { rig.cuda.free_async(&stream, span.ptr) }?)
 }
@@ -255,10 +187,7 @@ fn small_messages_land_in_gpu_memory<B: Backend>(rig: &Rig<B>) -> Check {
 }
 
 fn a_staging_buffer_is_pinned_and_registered<B: Backend>(rig: &Rig<B>) -> Check {
-    crosses_both_ways(
-        rig,
-        rig.register(rig.pinned(LEN)?, MemoryKind::Pinned, Access::ALL_RIGHTS)?,
-    )
+    crosses_both_ways(rig, rig.register(rig.pinned(LEN)?, MemoryKind::Pinned, Access::ALL_RIGHTS)?)
 }
 
 fn freeing_registered_memory_is_not_refused<B: Backend>(rig: &Rig<B>) -> Check {

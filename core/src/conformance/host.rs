@@ -37,10 +37,7 @@ fn waits_end_at_their_deadline_or_a_wake<B: Backend>(rig: &Rig<B>) -> Check {
     host.park(start + PATIENCE);
     thread.join();
     host.idle(host.now() + QUIET);
-    rig.confirm(
-        "a wake ends a park, even one that has not begun",
-        host.now() - start < PATIENCE,
-    );
+    rig.confirm("a wake ends a park, even one that has not begun", host.now() - start < PATIENCE);
     Ok(())
 }
 
@@ -64,10 +61,7 @@ fn a_lock_excludes_other_threads<B: Backend>(rig: &Rig<B>) -> Check {
 }
 
 fn a_flag_hands_memory_to_another_thread<B: Backend>(rig: &Rig<B>) -> Check {
-    let (data, flag) = (
-        rig.alloc(MemoryKind::Host, LEN)?,
-        rig.alloc(MemoryKind::Host, 8)?,
-    );
+    let (data, flag) = (rig.alloc(MemoryKind::Host, LEN)?, rig.alloc(MemoryKind::Host, 8)?);
     let host = rig.host.share();
     rig.store(flag, 0);
     // SAFETY: the flag orders the accesses, and the thread is joined before the rig frees.
@@ -76,9 +70,7 @@ fn a_flag_hands_memory_to_another_thread<B: Backend>(rig: &Rig<B>) -> Check {
         host.fill(data, &Pattern::seeded(1));
         host.store_flag(flag.ptr, 1);
     })?;
-    let flagged = rig
-        .wait_flag(flag, 1)
-        .map(|()| rig.holds("the data", data, 1));
+    let flagged = rig.wait_flag(flag, 1).map(|()| rig.holds("the data", data, 1));
     thread.join();
     flagged
 }
@@ -86,11 +78,7 @@ fn a_flag_hands_memory_to_another_thread<B: Backend>(rig: &Rig<B>) -> Check {
 fn the_cpu_fills_copies_and_reduces<B: Backend>(rig: &Rig<B>) -> Check {
     let alloc = || rig.alloc(MemoryKind::Host, LEN);
     let (spans, host) = ([alloc()?, alloc()?, alloc()?], rig.host);
-    rig.expect(
-        "an allocation's offset in its page",
-        spans[0].address() % 4096,
-        0,
-    );
+    rig.expect("an allocation's offset in its page", spans[0].address() % 4096, 0);
     let reduction = Reduction::new(DataType::I32, ReduceOp::Sum);
     let mut sum = Pattern::seeded(1).to_vec(LEN as usize);
     reduction.apply(&mut sum, &Pattern::seeded(2).to_vec(LEN as usize));
@@ -103,9 +91,7 @@ fn the_cpu_fills_copies_and_reduces<B: Backend>(rig: &Rig<B>) -> Check {
             rig.confirm("the sum is right", *host.view(target) == sum);
         }
         host.copy(spans[2].ptr, spans[1]);
-        host.view_mut(spans[2].slice(6, 4))
-            .iter_mut()
-            .for_each(|byte| *byte ^= 1);
+        host.view_mut(spans[2].slice(6, 4)).iter_mut().for_each(|byte| *byte ^= 1);
         let wrong = [1, 4, 8].map(|size| host.compare(spans[2], &Pattern::seeded(2), size));
         rig.expect("wrong elements of 1, 4 and 8 bytes", wrong, [4, 2, 2]);
     }
@@ -122,10 +108,7 @@ fn a_new_mapped_file_holds_zeros<B: Backend>(rig: &Rig<B>) -> Check {
 
 fn connection<B: Backend>(rig: &Rig<B>, listener: &Listener<B>) -> Check<(Socket<B>, Socket<B>)> {
     let caller = rig.host.connect(rig.host.listener_address(listener))?;
-    Ok((
-        caller,
-        rig.wait("connection", || Ok(rig.host.accept(listener)?))?.0,
-    ))
+    Ok((caller, rig.wait("connection", || Ok(rig.host.accept(listener)?))?.0))
 }
 
 fn a_connection_carries_bytes_and_then_its_end<B: Backend>(rig: &Rig<B>) -> Check {
@@ -133,11 +116,7 @@ fn a_connection_carries_bytes_and_then_its_end<B: Backend>(rig: &Rig<B>) -> Chec
     let (caller, callee) = connection(rig, &host.listen(LOOPBACK)?)?;
     let (mut caller, mut sent, mut received, mut room) =
         (Some(caller), 0, Vec::<u8>::new(), [0; 9000]);
-    rig.expect(
-        "a receive before any send",
-        host.recv(&callee, &mut room)?,
-        None,
-    );
+    rig.expect("a receive before any send", host.recv(&callee, &mut room)?, None);
     rig.wait("end of the connection", || {
         if let Some(socket) = &caller {
             sent += host.send(socket, &message[sent..])?;
@@ -164,11 +143,7 @@ fn a_port_has_one_listener_and_refuses_without_it<B: Backend>(rig: &Rig<B>) -> C
         Ok(socket) => rig.wait("refusal", || Ok(host.recv(&socket, &mut [0]).err()))?,
         Err(error) => error,
     };
-    rig.expect(
-        "the connection",
-        refusal.cause(),
-        Errno::ECONNREFUSED.into(),
-    );
+    rig.expect("the connection", refusal.cause(), Errno::ECONNREFUSED.into());
     Ok(())
 }
 
@@ -185,9 +160,7 @@ fn a_poller_lists_sockets_with_news<B: Backend>(rig: &Rig<B>) -> Check {
     host.watch_socket(&poller, &callee, 2)?;
     host.watch_socket(&poller, &callee, 3)?;
     rig.expect("keys while nothing happens", listed(), Vec::new());
-    rig.wait("room to send", || {
-        Ok((host.send(&caller, b"x")? == 1).then_some(()))
-    })?;
+    rig.wait("room to send", || Ok((host.send(&caller, b"x")? == 1).then_some(())))?;
     lists(3)?;
     rig.expect("keys until it is read", listed(), vec![3]);
     drop(callee);

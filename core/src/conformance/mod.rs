@@ -159,11 +159,7 @@ pub struct Outcome {
 impl Outcome {
     /// A failure that the case itself could not report, such as a crash.
     pub fn failed(reason: impl Into<String>) -> Self {
-        Self {
-            verdict: Verdict::Failed,
-            reasons: vec![reason.into()],
-            notes: Vec::new(),
-        }
+        Self { verdict: Verdict::Failed, reasons: vec![reason.into()], notes: Vec::new() }
     }
 }
 

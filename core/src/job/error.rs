@@ -69,18 +69,10 @@ pub enum Failure {
     DuplicateRank { rank: usize },
     /// Ranks disagree on how many they are.
     #[error("rank {rank} counts {theirs} ranks in the job, and rank 0 counts {ours}")]
-    WrongSize {
-        rank: usize,
-        theirs: usize,
-        ours: usize,
-    },
+    WrongSize { rank: usize, theirs: usize, ours: usize },
     /// A rank's process ended, or the connection to it broke.
     #[error("rank {rank} is dead: rank {witness} lost its connection to it ({cause})")]
-    Dead {
-        rank: usize,
-        witness: usize,
-        cause: String,
-    },
+    Dead { rank: usize, witness: usize, cause: String },
     /// A rank is connected, but does not answer or has not made the call that the others wait in.
     #[error("rank {rank} is stalled: it did not answer the others by the deadline")]
     Stalled { rank: usize },
@@ -89,10 +81,7 @@ pub enum Failure {
     Left { rank: usize },
     /// Two ranks made different calls.
     #[error("rank {} called {}, but rank {} called {}", .ranks[0], .calls[0], .ranks[1], .calls[1])]
-    Mismatch {
-        ranks: [usize; 2],
-        calls: [String; 2],
-    },
+    Mismatch { ranks: [usize; 2], calls: [String; 2] },
     /// A rank gave up.
     #[error("rank {rank} aborted the job: {reason}")]
     Aborted { rank: usize, reason: String },

@@ -135,34 +135,20 @@ fn torchrun(host: &impl Host) -> Result<Option<Launch>, JobError> {
         return Ok(None);
     };
     let names = ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"];
-    let run = [
-        "MASTER_PORT",
-        "TORCHELASTIC_RUN_ID",
-        "TORCHELASTIC_RESTART_COUNT",
-    ];
-    Ok(
-        family(host, Launcher::Torchrun, names)?.map(|launch| Launch {
-            root_host: Some(root_host),
-            run_name: joined(host, &run),
-            ..launch
-        }),
-    )
+    let run = ["MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"];
+    Ok(family(host, Launcher::Torchrun, names)?.map(|launch| Launch {
+        root_host: Some(root_host),
+        run_name: joined(host, &run),
+        ..launch
+    }))
 }
 
 fn open_mpi(host: &impl Host) -> Result<Option<Launch>, JobError> {
-    let names = [
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-    ];
+    let names = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"];
     // The second is a random key that Open MPI 4 draws for each run.
     let run = ["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"];
-    Ok(
-        family(host, Launcher::OpenMpi, names)?.map(|launch| Launch {
-            run_name: joined(host, &run),
-            ..launch
-        }),
-    )
+    Ok(family(host, Launcher::OpenMpi, names)?
+        .map(|launch| Launch { run_name: joined(host, &run), ..launch }))
 }
 
 fn hydra(host: &impl Host) -> Result<Option<Launch>, JobError> {
@@ -293,10 +279,7 @@ mod tests {
         #[case] root: &str,
     ) {
         let launch = detect(environments).unwrap();
-        assert_eq!(
-            (launch.launcher, launch.rank, launch.ranks),
-            (launcher, rank, ranks)
-        );
+        assert_eq!((launch.launcher, launch.rank, launch.ranks), (launcher, rank, ranks));
         assert!(!launch.run_name.is_empty());
         let rendezvous = launch.rendezvous(Some(7)).unwrap();
         assert_eq!(rendezvous.to_string(), format!("{root}:7"));

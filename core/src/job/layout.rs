@@ -62,20 +62,12 @@ impl Layout {
         }
         let (ranks, nodes) = (places.len(), sizes.len());
         let per_node = ranks / nodes.max(1);
-        let grids = [false, true].map(|in_turns| Grid {
-            nodes,
-            per_node,
-            in_turns,
-        });
+        let grids = [false, true].map(|in_turns| Grid { nodes, per_node, in_turns });
         let grid = grids.into_iter().find(|grid| {
             let fits = |(rank, &(node, local)): (usize, &_)| grid.rank(node, local) == rank;
             sizes.iter().all(|&size| size == per_node) && places.iter().enumerate().all(fits)
         });
-        let place = |(node, local_rank)| Place {
-            node,
-            local_rank,
-            local_ranks: sizes[node],
-        };
+        let place = |(node, local_rank)| Place { node, local_rank, local_ranks: sizes[node] };
         let places = places.into_iter().map(place).collect();
         (Self { ranks, nodes, grid }, places)
     }

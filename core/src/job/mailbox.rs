@@ -27,10 +27,7 @@ pub(crate) struct Delivery<T> {
 impl<H: Host> Mailbox<H> {
     /// Every rank opens it at the same point, and makes a call on the job before sending to it.
     pub fn open(job: &Job<H>) -> Self {
-        Self {
-            number: job.overlay().open_mailbox(),
-            job: job.clone(),
-        }
+        Self { number: job.overlay().open_mailbox(), job: job.clone() }
     }
 
     pub fn send(&self, to: usize, letter: &impl Serialize) {
@@ -45,9 +42,7 @@ impl<H: Host> Mailbox<H> {
 
     /// Fails the job if some rank no longer answers.
     pub fn roll_call(&self, key: u64, grace: Duration) {
-        self.job
-            .overlay()
-            .roll_call(key ^ self.number, false, grace);
+        self.job.overlay().roll_call(key ^ self.number, false, grace);
     }
 
     /// Says that this rank has finished, if all have whose letters pass through it.

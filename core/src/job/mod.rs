@@ -117,9 +117,7 @@ impl<H: Host> Job<H> {
             timeout: self.timeout,
         };
         let reception = (rank == Some(0)).then(|| Reception::open(host, &plan));
-        let reception = reception
-            .transpose()
-            .inspect_err(|error| self.abort(error))?;
+        let reception = reception.transpose().inspect_err(|error| self.abort(error))?;
         let root = self.all_reduce(reception.as_ref().map(|it| it.address), Option::or)?;
         plan.rendezvous = root.map(|address| Rendezvous::Address {
             host: address.ip().to_string(),

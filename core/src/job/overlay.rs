@@ -238,11 +238,7 @@ impl<H: Host> Overlay<H> {
 
     /// Makes every rank answer its neighbours. One that does not is named to all.
     pub fn roll_call(&mut self, key: u64, in_this_round: bool, grace: Duration) {
-        let rounds = if in_this_round {
-            self.rounds_entered
-        } else {
-            0
-        };
+        let rounds = if in_this_round { self.rounds_entered } else { 0 };
         let key = digest(&("roll call", key, rounds));
         let within = grace / 2;
         self.flood(None, key, News::RollCall { rounds, within }, Vec::new());
@@ -297,11 +293,7 @@ impl<H: Host> Overlay<H> {
     /// Whether every socket has taken all that was queued for it.
     pub fn flush(&mut self) -> bool {
         let links = self.neighbours.iter_mut().filter_map(|it| it.link.as_mut());
-        links
-            .map(|link| link.flush(&self.host))
-            .filter(|&is_flushed| !is_flushed)
-            .count()
-            == 0
+        links.map(|link| link.flush(&self.host)).filter(|&is_flushed| !is_flushed).count() == 0
     }
 
     /// Opens a mailbox that has the same number on all ranks, if each opens it before one round.
@@ -337,10 +329,7 @@ impl<H: Host> Overlay<H> {
     /// Delivers a letter, or passes it one hop on. Mail for a closed mailbox is dropped.
     pub fn mail(&mut self, to: usize, mailbox: u64, letter: Vec<u8>) {
         if to != self.rank {
-            let below = self
-                .neighbours
-                .iter()
-                .position(|it| it.subtree.contains(&to));
+            let below = self.neighbours.iter().position(|it| it.subtree.contains(&to));
             let hop = below.unwrap_or(self.children);
             if hop < self.neighbours.len() {
                 self.send(hop, &Message::Mail { to, mailbox }, &letter);
@@ -364,9 +353,7 @@ impl<H: Host> Overlay<H> {
         let deadline = self.host.now() + self.timeout;
         loop {
             let (_, due) = self.progress();
-            let alone = self.neighbours[..self.children]
-                .iter()
-                .all(|it| it.link.is_none());
+            let alone = self.neighbours[..self.children].iter().all(|it| it.link.is_none());
             if alone || self.failure.is_some() || self.host.now() >= deadline {
                 break;
             }

@@ -38,10 +38,9 @@ impl<H: Host> Survey<H> {
             let (present, start) = reception.receive(host, &plan)?.into_present(host);
             let mut links: Vec<_> = (0..plan.ranks).map(|_| None).collect();
             for (index, (rank, contact)) in (1..).zip(present) {
-                let own = start.as_ref().map(|start| Start {
-                    places: vec![start.places[index]],
-                    ..*start
-                });
+                let own = start
+                    .as_ref()
+                    .map(|start| Start { places: vec![start.places[index]], ..*start });
                 let (below, start) = (Vec::new(), own.map_err(Failure::clone));
                 links[rank] = contact.dial(host, &Call { below, start }).ok();
             }
@@ -51,13 +50,7 @@ impl<H: Host> Survey<H> {
             let meeting = attend(host, &plan, 0)?;
             (meeting.call.start?, meeting.address, vec![meeting.parent])
         };
-        Ok(Self {
-            host: host.share(),
-            plan,
-            start,
-            address,
-            links,
-        })
+        Ok(Self { host: host.share(), plan, start, address, links })
     }
 
     /// This process's rank, from 0.
@@ -108,12 +101,9 @@ impl<H: Host> Survey<H> {
         let deadline = self.host.now() + self.plan.timeout;
         for (slot, value) in self.links.iter_mut().zip(&mut values).skip(1) {
             let Some(link) = slot else { continue };
-            let frame = self
-                .host
-                .poll_until(deadline, || link.receive(&self.host).transpose());
-            *value = frame
-                .and_then(Result::ok)
-                .and_then(|((), body)| postcard::from_bytes(&body).ok());
+            let frame = self.host.poll_until(deadline, || link.receive(&self.host).transpose());
+            *value =
+                frame.and_then(Result::ok).and_then(|((), body)| postcard::from_bytes(&body).ok());
             slot.take_if(|_| value.is_none());
         }
         Ok(Some(values))
@@ -131,8 +121,7 @@ impl<H: Host> Survey<H> {
         // Rank 0 may be a whole timeout behind, and then wait as long again for a silent rank.
         let deadline = self.host.now() + self.plan.timeout.saturating_mul(3);
         let frame = self.links[0].as_mut().and_then(|link| {
-            self.host
-                .poll_until(deadline, || link.receive::<()>(&self.host).transpose())
+            self.host.poll_until(deadline, || link.receive::<()>(&self.host).transpose())
         });
         let frame = frame.ok_or(Failure::Stalled { rank: 0 })?;
         let ((), body) = frame.map_err(|broken| Failure::Dead {

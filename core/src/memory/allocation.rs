@@ -125,9 +125,8 @@ impl<B: Backend> Buffer<B> {
             return Ok(Self::empty(backend, kind));
         }
         let allocation = Allocation::new(backend, kind, len)?;
-        let span = backend
-            .host()
-            .begin_block(allocation.usable.slice(0, len), &Arc::from("buffer"));
+        let span =
+            backend.host().begin_block(allocation.usable.slice(0, len), &Arc::from("buffer"));
         Ok(Self::boxed(backend, kind, span, allocation))
     }
 
@@ -175,12 +174,7 @@ impl<B: Backend> Buffer<B> {
         kind: MemoryKind,
         owner: impl Any + Send,
     ) -> Self {
-        Self::boxed(
-            backend,
-            kind,
-            span,
-            Foreign(Mutex::new(Some(Box::new(owner)))),
-        )
+        Self::boxed(backend, kind, span, Foreign(Mutex::new(Some(Box::new(owner)))))
     }
 
     /// Waits for the streams, and returns the owner that [`foreign`](Self::foreign) was given. The
@@ -192,10 +186,7 @@ impl<B: Backend> Buffer<B> {
         }
         let foreign = (&self.block().owner as &dyn Any).downcast_ref::<Foreign>();
         let owner = foreign.and_then(|foreign| locked(&foreign.0).take_if(|owner| owner.is::<T>()));
-        owner
-            .and_then(|owner| owner.downcast().ok())
-            .map(|owner| *owner)
-            .ok_or(self)
+        owner.and_then(|owner| owner.downcast().ok()).map(|owner| *owner).ok_or(self)
     }
 
     fn boxed(backend: &B, kind: MemoryKind, span: Span, owner: impl Owner<B>) -> Self {

@@ -102,11 +102,7 @@ impl<B: Backend> Block<B> {
         // SAFETY: nobody else reaches these fields.
         let (backend, edge, left_behind) = unsafe {
             let block = block.as_ptr();
-            (
-                &(*block).backend,
-                &(*block).edge,
-                unlocked(&mut (*block).left_behind),
-            )
+            (&(*block).backend, &(*block).edge, unlocked(&mut (*block).left_behind))
         };
         backend.host().acquire(edge);
         if !left_behind.is_empty() {

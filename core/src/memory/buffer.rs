@@ -38,12 +38,7 @@ impl<B: Backend> Buffer<B> {
     /// The block counts one handle, which this becomes, and `span` is all of it.
     #[inline(always)]
     pub(super) unsafe fn from_block(block: NonNull<Block<B>>, span: Span, uses: Uses<B>) -> Self {
-        Self {
-            span,
-            block,
-            weight: EXCLUSIVE,
-            uses: Mutex::new(uses),
-        }
+        Self { span, block, weight: EXCLUSIVE, uses: Mutex::new(uses) }
     }
 
     /// The block, with all the work on it, if it is this lender's and has no other handle. Any other
@@ -53,9 +48,7 @@ impl<B: Backend> Buffer<B> {
         let this = std::mem::ManuallyDrop::new(self);
         // SAFETY: the handle is forgotten, so its fields move out once.
         let (block, uses) = (this.block, unsafe { std::ptr::read(&this.uses) });
-        let uses = uses
-            .into_inner()
-            .unwrap_or_else(std::sync::PoisonError::into_inner);
+        let uses = uses.into_inner().unwrap_or_else(std::sync::PoisonError::into_inner);
         // SAFETY: this is a handle, and its last use.
         unsafe { Block::vacate(block, lender, uses) }.then_some(block)
     }
@@ -116,11 +109,7 @@ impl<B: Backend> Buffer<B> {
     pub fn range(&self, offset: u64, len: u64) -> Result<Span> {
         let buffer_len = self.len();
         if offset > buffer_len || len > buffer_len - offset {
-            return Err(MemoryError::OutOfBounds {
-                offset,
-                len,
-                buffer_len,
-            });
+            return Err(MemoryError::OutOfBounds { offset, len, buffer_len });
         }
         Ok(self.span.ptr.offset(offset).span(len))
     }
@@ -130,12 +119,7 @@ impl<B: Backend> Buffer<B> {
         self.block().add_handle();
         self.uses_mut().prune();
         let uses = Mutex::new(self.uses_mut().clone());
-        Self {
-            span,
-            block: self.block,
-            weight,
-            uses,
-        }
+        Self { span, block: self.block, weight, uses }
     }
 
     /// Cuts off the first `len` bytes as a buffer of their own, without allocating.
@@ -207,12 +191,7 @@ impl<B: Backend> Buffer<B> {
     #[must_use]
     pub fn hold(&self) -> Self {
         self.block().add_handle();
-        Self {
-            span: self.span.ptr.span(0),
-            block: self.block,
-            weight: 0,
-            uses: Mutex::default(),
-        }
+        Self { span: self.span.ptr.span(0), block: self.block, weight: 0, uses: Mutex::default() }
     }
 
     /// Drops the handle on a thread that streams may be waiting for. If that frees an allocation,
@@ -224,12 +203,7 @@ impl<B: Backend> Buffer<B> {
         // SAFETY: the handle is forgotten if it has been given up.
         if self.block().has_one_handle() || unsafe { Block::leave(self.block, self.uses_mut()) } {
             // If no thread starts, the buffer is dropped here after all.
-            drop(
-                self.backend()
-                    .clone()
-                    .host()
-                    .spawn("gdrkit-release", move || drop(self)),
-            );
+            drop(self.backend().clone().host().spawn("gdrkit-release", move || drop(self)));
         } else {
             drop(std::mem::take(self.uses_mut()));
             std::mem::forget(self);
@@ -249,11 +223,7 @@ impl<B: Backend> Buffer<B> {
         } else if ours == theirs {
             self.weight = self.weight.saturating_add(other.weight);
         } else if ours.end() == theirs.address() || theirs.end() == ours.address() {
-            let first = if ours.end() == theirs.address() {
-                ours
-            } else {
-                theirs
-            };
+            let first = if ours.end() == theirs.address() { ours } else { theirs };
             self.span = first.ptr.span(ours.len + theirs.len);
             self.weight = match (ours.len, theirs.len) {
                 (0, _) => other.weight,
@@ -347,8 +317,7 @@ impl<B: Backend> Buffer<B> {
     pub fn order_after(&mut self, stream: &Stream<B>) {
         let ticket = stream.last_ticket();
         if !stream.timeline().has_passed(ticket) {
-            self.uses_mut()
-                .add(stream.timeline(), ticket, Intent::Write);
+            self.uses_mut().add(stream.timeline(), ticket, Intent::Write);
         }
     }
 
@@ -359,11 +328,7 @@ impl<B: Backend> Buffer<B> {
     #[inline]
     #[track_caller]
     pub fn piece(&self, nic: &Nic<B>, access: Access, offset: u64) -> Result<Option<Piece>> {
-        self.piece_of(
-            nic,
-            access,
-            self.range(offset, self.len().saturating_sub(offset))?,
-        )
+        self.piece_of(nic, access, self.range(offset, self.len().saturating_sub(offset))?)
     }
 
     /// [`piece`](Self::piece) for the start of any span of the allocation that this handle keeps.
@@ -377,11 +342,7 @@ impl<B: Backend> Buffer<B> {
             block.owner.piece(nic, access, span)
         } else {
             let offset = span.address().wrapping_sub(block.span.address());
-            Err(MemoryError::OutOfBounds {
-                offset,
-                len: span.len,
-                buffer_len: block.span.len,
-            })
+            Err(MemoryError::OutOfBounds { offset, len: span.len, buffer_len: block.span.len })
         }
     }
 
@@ -410,12 +371,6 @@ impl<B: Backend> Drop for Buffer<B> {
 
 impl<B: Backend> fmt::Debug for Buffer<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Buffer({} bytes of {:?} memory at {:?})",
-            self.len(),
-            self.kind(),
-            self.span.ptr
-        )
+        write!(f, "Buffer({} bytes of {:?} memory at {:?})", self.len(), self.kind(), self.span.ptr)
     }
 }

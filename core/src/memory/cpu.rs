@@ -108,10 +108,7 @@ impl<B: Backend> Buffer<B> {
             let index = match self.gpu_index() {
                 _ if self.is_empty() => return Ok(0),
                 None => {
-                    return Ok(self
-                        .backend()
-                        .host()
-                        .compare(self.span(), pattern, element_bytes));
+                    return Ok(self.backend().host().compare(self.span(), pattern, element_bytes));
                 }
                 Some(index) => index,
             };
@@ -143,21 +140,10 @@ impl<B: Backend> Buffer<B> {
         let mut count = [0; 8];
         // SAFETY: passed on to the caller.
         unsafe {
+            gpu.run(stream, &Kernel::Fill { target: counter, pattern: Pattern::byte(0) })?;
             gpu.run(
                 stream,
-                &Kernel::Fill {
-                    target: counter,
-                    pattern: Pattern::byte(0),
-                },
-            )?;
-            gpu.run(
-                stream,
-                &Kernel::Compare {
-                    actual,
-                    pattern,
-                    element_bytes,
-                    mismatches: counter.ptr,
-                },
+                &Kernel::Compare { actual, pattern, element_bytes, mismatches: counter.ptr },
             )?;
             gpu.synchronize_stream(stream)?;
             gpu.download(&mut count, counter.ptr)?;
@@ -198,9 +184,7 @@ impl<B: Backend> Buffer<B> {
         if !target.is_empty() {
             // SAFETY: both are idle host memory, and the target is this handle's alone.
             unsafe {
-                self.backend()
-                    .host()
-                    .reduce(target, target.ptr, right.span().ptr, reduction)
+                self.backend().host().reduce(target, target.ptr, right.span().ptr, reduction)
             };
         }
         Ok(())
@@ -233,8 +217,7 @@ impl<B: Backend> Buffer<B> {
     }
 
     fn check_host_memory(&self) -> Result<()> {
-        self.gpu_index()
-            .map_or(Ok(()), |gpu| Err(MemoryError::NotHostMemory { gpu }))
+        self.gpu_index().map_or(Ok(()), |gpu| Err(MemoryError::NotHostMemory { gpu }))
     }
 
     pub(super) fn check_same_len(&self, source: &Self) -> Result<()> {
@@ -242,10 +225,7 @@ impl<B: Backend> Buffer<B> {
         if target_len == source_len {
             Ok(())
         } else {
-            Err(MemoryError::LengthMismatch {
-                target_len,
-                source_len,
-            })
+            Err(MemoryError::LengthMismatch { target_len, source_len })
         }
     }
 
@@ -254,10 +234,7 @@ impl<B: Backend> Buffer<B> {
         if (span.address() | span.len).is_multiple_of(element_bytes) {
             Ok(())
         } else {
-            Err(MemoryError::Misaligned {
-                span,
-                element_bytes,
-            })
+            Err(MemoryError::Misaligned { span, element_bytes })
         }
     }
 }

@@ -17,11 +17,7 @@ pub enum MemoryError {
     Registration(Box<NicError>),
     /// A range does not lie in the buffer.
     #[error("{len} bytes at offset {offset} do not fit a buffer of {buffer_len} bytes")]
-    OutOfBounds {
-        offset: u64,
-        len: u64,
-        buffer_len: u64,
-    },
+    OutOfBounds { offset: u64, len: u64, buffer_len: u64 },
     /// Two buffers had to be equally long.
     #[error("the target has {target_len} bytes and the source has {source_len}")]
     LengthMismatch { target_len: u64, source_len: u64 },
@@ -45,21 +41,13 @@ pub enum MemoryError {
     Undeclared { kernel: &'static str, span: Span },
     /// The buffer belongs to a workspace scope that has closed.
     #[error("the buffer outlived its scope in workspace {workspace}; open workspaces: {open:?}")]
-    Leaked {
-        workspace: String,
-        open: Vec<String>,
-    },
+    Leaked { workspace: String, open: Vec<String> },
     /// The buffer belongs to an earlier scope of a workspace that is open again.
     #[error(
         "the buffer is of generation {buffer_generation}, and workspace {workspace} is in \
          generation {generation}; open workspaces: {open:?}"
     )]
-    Outdated {
-        workspace: String,
-        buffer_generation: u64,
-        generation: u64,
-        open: Vec<String>,
-    },
+    Outdated { workspace: String, buffer_generation: u64, generation: u64, open: Vec<String> },
 }
 
 impl From<NicError> for MemoryError {

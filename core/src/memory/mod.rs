@@ -56,15 +56,11 @@ type Result<T, E = MemoryError> = std::result::Result<T, E>;
 
 /// Takes a `std` lock, under which nothing may call the backend.
 pub(crate) fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 /// The value of a `std` lock that nobody else has.
 #[inline]
 pub(crate) fn unlocked<T>(mutex: &mut std::sync::Mutex<T>) -> &mut T {
-    mutex
-        .get_mut()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
+    mutex.get_mut().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -21,19 +21,13 @@ impl Piece {
     /// The piece as local memory of a request.
     #[inline]
     pub fn sge(self) -> Sge {
-        Sge {
-            span: self.span,
-            key: self.keys.local,
-        }
+        Sge { span: self.span, key: self.keys.local }
     }
 
     /// The piece as a peer names it.
     #[inline]
     pub fn remote(self) -> Remote {
-        Remote {
-            address: self.span.address(),
-            key: self.keys.remote,
-        }
+        Remote { address: self.span.address(), key: self.keys.remote }
     }
 }
 
@@ -70,11 +64,7 @@ impl<B: Backend> Registrations<B> {
                 None => {
                     // SAFETY: passed on to the caller.
                     let registration = unsafe { nic.register(span, kind, access) }?;
-                    let entry = Entry {
-                        registration,
-                        access,
-                        next: Self::default(),
-                    };
+                    let entry = Entry { registration, access, next: Self::default() };
                     // If another thread came first, its entry is looked at next.
                     drop(list.0.set(Box::new(entry)));
                 }

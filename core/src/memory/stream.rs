@@ -64,11 +64,7 @@ impl<B: Backend> Stream<B> {
     /// A ticket that covers everything in the stream.
     #[inline]
     pub(crate) fn last_ticket(&self) -> u64 {
-        if self.0.wrapped {
-            self.timeline().count()
-        } else {
-            self.timeline().submitted()
-        }
+        if self.0.wrapped { self.timeline().count() } else { self.timeline().submitted() }
     }
 
     /// What its clones share.
@@ -118,10 +114,7 @@ impl<B: Backend> Stream<B> {
             return Ok(None);
         }
         timeline.seal(ticket)?;
-        Ok(Some(Fence {
-            timeline: Arc::clone(timeline),
-            ticket,
-        }))
+        Ok(Some(Fence { timeline: Arc::clone(timeline), ticket }))
     }
 
     /// Holds this stream's later work until another stream has reached `fence`.
@@ -149,11 +142,7 @@ impl<B: Backend> Stream<B> {
     pub unsafe fn wait_value(&self, flag: Ptr, condition: Condition, flush: bool) -> Result<()> {
         self.timeline().seal(self.submissions())?;
         // SAFETY: passed on to the caller.
-        unsafe {
-            self.backend()
-                .gpu()
-                .wait_value(self.raw(), flag, condition, flush)
-        }?;
+        unsafe { self.backend().gpu().wait_value(self.raw(), flag, condition, flush) }?;
         self.note_raw_work();
         Ok(())
     }
@@ -167,10 +156,7 @@ impl<B: Backend> Stream<B> {
     /// Writes a pattern over GPU or pinned memory.
     #[track_caller]
     pub fn fill(&self, target: &mut Buffer<B>, pattern: &Pattern) -> Result<()> {
-        let kernel = Kernel::Fill {
-            target: target.span(),
-            pattern: pattern.clone(),
-        };
+        let kernel = Kernel::Fill { target: target.span(), pattern: pattern.clone() };
         self.run(&kernel, &[], target)
     }
 
@@ -182,11 +168,7 @@ impl<B: Backend> Stream<B> {
         self.prepare(&[source], &mut [target])?;
         if !source.is_empty() {
             // SAFETY: the stream is ordered after all other work on both, which `record` extends.
-            unsafe {
-                self.backend()
-                    .gpu()
-                    .copy_async(self.raw(), to, source.span())
-            }?;
+            unsafe { self.backend().gpu().copy_async(self.raw(), to, source.span()) }?;
             self.record(&[source], &mut [target]);
         }
         Ok(())
@@ -231,12 +213,7 @@ impl<B: Backend> Stream<B> {
             source.check_elements(reduction)?;
         }
         let right = sources[0].span().ptr;
-        let kernel = Kernel::Reduce {
-            target: target.span(),
-            left,
-            right,
-            reduction,
-        };
+        let kernel = Kernel::Reduce { target: target.span(), left, right, reduction };
         self.run(&kernel, sources, target)
     }
 
@@ -261,19 +238,14 @@ impl<B: Backend> Stream<B> {
                 buffer.contains(span) && (right == Intent::Write || intent == Intent::Read)
             };
             if !given.iter().any(allows) {
-                return Err(MemoryError::Undeclared {
-                    kernel: kernel.name,
-                    span,
-                });
+                return Err(MemoryError::Undeclared { kernel: kernel.name, span });
             }
         }
         if touched.is_empty() {
-            kernel
-                .model
-                .extend(given.iter().map(|&(span, intent)| match intent {
-                    Intent::Read => Step::Read(span),
-                    Intent::Write => Step::Write(span),
-                }));
+            kernel.model.extend(given.iter().map(|&(span, intent)| match intent {
+                Intent::Read => Step::Read(span),
+                Intent::Write => Step::Write(span),
+            }));
         }
         self.prepare(reads, writes)?;
         // SAFETY: the stream is ordered after all other work on the buffers, which `record` extends,
@@ -290,11 +262,7 @@ impl<B: Backend> Stream<B> {
             return target.check_writable();
         }
         let gpu = self.gpu();
-        for kind in sources
-            .iter()
-            .map(|source| source.kind())
-            .chain([target.kind()])
-        {
+        for kind in sources.iter().map(|source| source.kind()).chain([target.kind()]) {
             if kind != MemoryKind::Pinned && kind != MemoryKind::Gpu(gpu) {
                 return Err(MemoryError::Unreachable { kind, gpu });
             }
@@ -340,33 +308,20 @@ fn accesses(step: &Step) -> Vec<(Span, Intent)> {
     match step {
         Step::Read(span) => vec![(*span, Read)],
         Step::Write(span) => vec![(*span, Write)],
-        Step::Compute {
-            inputs, outputs, ..
-        } => {
+        Step::Compute { inputs, outputs, .. } => {
             let inputs = inputs.iter().map(|span| (*span, Read));
-            inputs
-                .chain(outputs.iter().map(|span| (*span, Write)))
-                .collect()
+            inputs.chain(outputs.iter().map(|span| (*span, Write))).collect()
         }
         Step::Like(kernel) => match *kernel {
             Kernel::Fill { target, .. } => vec![(target, Write)],
-            Kernel::Compare {
-                actual, mismatches, ..
-            } => vec![(actual, Read), (mismatches.span(8), Write)],
+            Kernel::Compare { actual, mismatches, .. } => {
+                vec![(actual, Read), (mismatches.span(8), Write)]
+            }
             Kernel::Copy { target, source } => {
                 vec![(source, Read), (target.span(source.len), Write)]
             }
-            Kernel::Reduce {
-                target,
-                left,
-                right,
-                ..
-            } => {
-                vec![
-                    (left.span(target.len), Read),
-                    (right.span(target.len), Read),
-                    (target, Write),
-                ]
+            Kernel::Reduce { target, left, right, .. } => {
+                vec![(left.span(target.len), Read), (right.span(target.len), Read), (target, Write)]
             }
             Kernel::WaitFlag { flag, .. } => vec![(flag.span(8), Read)],
             Kernel::SetFlag { flag, .. } => vec![(flag.span(8), Write)],
@@ -383,11 +338,6 @@ impl<B: Backend> Clone for Stream<B> {
 
 impl<B: Backend> fmt::Debug for Stream<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Stream(GPU {}, {} submissions)",
-            self.gpu(),
-            self.submissions()
-        )
+        write!(f, "Stream(GPU {}, {} submissions)", self.gpu(), self.submissions())
     }
 }

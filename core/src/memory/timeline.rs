@@ -24,10 +24,7 @@ const WAITS: usize = 3;
 pub(super) fn is_over(poll: Result<bool>) -> bool {
     // Deinitialised, uncorrectable ECC, illegal address, time-out, assertion, and faults of a kernel.
     poll.unwrap_or_else(|error| {
-        matches!(
-            error.cause(),
-            Cause::Cuda(CudaCode(4 | 214 | 700 | 702 | 710 | 714..=719))
-        )
+        matches!(error.cause(), Cause::Cuda(CudaCode(4 | 214 | 700 | 702 | 710 | 714..=719)))
     })
 }
 
@@ -54,10 +51,7 @@ struct Events<B: Backend> {
 
 impl<B: Backend> Timeline<B> {
     pub(super) fn new(backend: &B, raw: RawStream<B>) -> Self {
-        let events = Events {
-            recorded: VecDeque::new(),
-            spare: Vec::new(),
-        };
+        let events = Events { recorded: VecDeque::new(), spare: Vec::new() };
         Self {
             backend: backend.clone(),
             gpu: backend.gpu().stream_gpu(&raw),
@@ -152,11 +146,7 @@ impl<B: Backend> Timeline<B> {
     #[inline]
     #[track_caller]
     pub(crate) fn poll(&self, ticket: u64) -> Result<bool> {
-        if self.has_passed(ticket) {
-            Ok(true)
-        } else {
-            self.query(ticket)
-        }
+        if self.has_passed(ticket) { Ok(true) } else { self.query(ticket) }
     }
 
     #[track_caller]
@@ -164,11 +154,7 @@ impl<B: Backend> Timeline<B> {
         let gpu = self.backend.gpu();
         let mut events = self.events.lock();
         // An idle stream says so at once, where a new event would have to reach the GPU and return.
-        if events
-            .recorded
-            .back()
-            .is_none_or(|(last, _)| *last < ticket)
-        {
+        if events.recorded.back().is_none_or(|(last, _)| *last < ticket) {
             let last = self.submitted();
             if gpu.query_stream(&self.raw)? {
                 self.saw(last);
@@ -207,9 +193,7 @@ impl<B: Backend> Timeline<B> {
         }
         let mut events = self.events.lock();
         let index = self.cover(&mut events, ticket)?;
-        self.backend
-            .gpu()
-            .wait_event(&waiter.raw, &events.recorded[index].1)
+        self.backend.gpu().wait_event(&waiter.raw, &events.recorded[index].1)
     }
 
     /// Blocks until everything in the stream has finished, counted or not.
@@ -253,10 +237,7 @@ impl<B: Backend> Timeline<B> {
     /// The last handle is gone, so nobody is left to synchronise.
     pub(super) fn close(self: &Arc<Self>) {
         let retired = locked(&self.retired).take().unwrap_or_default();
-        if retired
-            .iter()
-            .any(|(ticket, _)| !is_over(self.poll(*ticket)))
-        {
+        if retired.iter().any(|(ticket, _)| !is_over(self.poll(*ticket))) {
             self.release_in_background(retired);
         }
     }
@@ -301,19 +282,12 @@ impl<B: Backend> Fence<B> {
 
 impl<B: Backend> Clone for Fence<B> {
     fn clone(&self) -> Self {
-        Self {
-            timeline: Arc::clone(&self.timeline),
-            ticket: self.ticket,
-        }
+        Self { timeline: Arc::clone(&self.timeline), ticket: self.ticket }
     }
 }
 
 impl<B: Backend> fmt::Debug for Fence<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Fence(GPU {}, ticket {})",
-            self.timeline.gpu, self.ticket
-        )
+        write!(f, "Fence(GPU {}, ticket {})", self.timeline.gpu, self.ticket)
     }
 }

@@ -31,10 +31,7 @@ impl<B: Backend> Uses<B> {
     #[inline(always)]
     pub(crate) fn written_at(fence: Option<Fence<B>>) -> Self {
         match fence {
-            Some(last) => Self(SmallVec::from_buf([Use {
-                write_ticket: last.ticket,
-                last,
-            }])),
+            Some(last) => Self(SmallVec::from_buf([Use { write_ticket: last.ticket, last }])),
             None => Self::default(),
         }
     }
@@ -71,29 +68,18 @@ impl<B: Backend> Uses<B> {
     /// Notes work that may run beside what is noted already.
     #[inline]
     pub(crate) fn add(&mut self, timeline: &Arc<Timeline<B>>, ticket: u64, intent: Intent) {
-        self.raise(
-            timeline,
-            ticket,
-            if intent == Intent::Write { ticket } else { 0 },
-        );
+        self.raise(timeline, ticket, if intent == Intent::Write { ticket } else { 0 });
     }
 
     #[inline]
     fn raise(&mut self, timeline: &Arc<Timeline<B>>, ticket: u64, write_ticket: u64) {
-        match self
-            .0
-            .iter_mut()
-            .find(|entry| Arc::ptr_eq(&entry.last.timeline, timeline))
-        {
+        match self.0.iter_mut().find(|entry| Arc::ptr_eq(&entry.last.timeline, timeline)) {
             Some(entry) => {
                 entry.last.ticket = entry.last.ticket.max(ticket);
                 entry.write_ticket = entry.write_ticket.max(write_ticket);
             }
             None => {
-                let last = Fence {
-                    timeline: Arc::clone(timeline),
-                    ticket,
-                };
+                let last = Fence { timeline: Arc::clone(timeline), ticket };
                 self.0.push(Use { last, write_ticket });
             }
         }
@@ -101,8 +87,7 @@ impl<B: Backend> Uses<B> {
 
     /// Notes a write that has waited for everything noted so far.
     pub(crate) fn supersede(&mut self, timeline: &Arc<Timeline<B>>, ticket: u64) {
-        self.0
-            .retain(|entry| Arc::ptr_eq(&entry.last.timeline, timeline));
+        self.0.retain(|entry| Arc::ptr_eq(&entry.last.timeline, timeline));
         self.add(timeline, ticket, Intent::Write);
     }
 
@@ -117,8 +102,7 @@ impl<B: Backend> Uses<B> {
     #[inline]
     pub(crate) fn prune(&mut self) {
         if !self.is_empty() {
-            self.0
-                .retain(|entry| !entry.last.timeline.has_passed(entry.last.ticket));
+            self.0.retain(|entry| !entry.last.timeline.has_passed(entry.last.ticket));
         }
     }
 

@@ -47,11 +47,7 @@ pub struct PortAddress {
 impl PortAddress {
     /// What it speaks: its link layer, and on Ethernet the versions of RoCE and IP.
     pub fn protocol(&self) -> &'static str {
-        match (
-            self.link_layer,
-            self.gid_kind,
-            self.gid.ip().to_ipv4_mapped(),
-        ) {
+        match (self.link_layer, self.gid_kind, self.gid.ip().to_ipv4_mapped()) {
             (LinkLayer::InfiniBand, ..) => "InfiniBand",
             (_, GidKind::RoceV2, Some(_)) => "Ethernet (RoCE v2, IPv4)",
             (_, GidKind::RoceV2, None) => "Ethernet (RoCE v2, IPv6)",

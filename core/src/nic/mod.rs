@@ -121,12 +121,7 @@ impl<B: Backend> Nic<B> {
         }
         let table = GidTable(verbs.query_gids(&device, port)?);
         let Some(gid) = table.choose(settings.gid_index) else {
-            return Err(NicError::NoGid {
-                nic: name,
-                port,
-                wanted: settings.gid_index,
-                table,
-            });
+            return Err(NicError::NoGid { nic: name, port, wanted: settings.gid_index, table });
         };
         let domain = verbs.create_domain(&device)?;
         Ok(Self(Arc::new(Opened {

@@ -152,11 +152,7 @@ impl<B: Backend> Nic<B> {
             (None, None) => (GpuRoute::DmaBuf, peer_memory),
             (None, Some(_)) if peer_memory => (GpuRoute::PeerMemory, false),
             (None, Some(no_dmabuf)) => {
-                return Err(NicError::NoGpuRoute {
-                    nic: self.0.name.clone(),
-                    gpu,
-                    no_dmabuf,
-                });
+                return Err(NicError::NoGpuRoute { nic: self.0.name.clone(), gpu, no_dmabuf });
             }
         };
         match driver.set_sync_memops(span.ptr) {
@@ -175,12 +171,9 @@ impl<B: Backend> Nic<B> {
         let bar1 = self.0.facts.gpus.get(gpu).and_then(|gpu| gpu.bar1_bytes);
         match (region, bar1) {
             (Ok(region), _) => Ok((region, route)),
-            (Err(error), Some(bar1_bytes)) if bar1_bytes < memory_bytes => Err(NicError::Bar1 {
-                gpu,
-                bar1_bytes,
-                wanted_bytes: span.len,
-                error,
-            }),
+            (Err(error), Some(bar1_bytes)) if bar1_bytes < memory_bytes => {
+                Err(NicError::Bar1 { gpu, bar1_bytes, wanted_bytes: span.len, error })
+            }
             (Err(error), _) => Err(self.blame_memlock(error, Some(span.len))),
         }
     }
@@ -212,11 +205,7 @@ impl<B: Backend> Nic<B> {
     pub(super) fn blame_memlock(&self, error: DeviceError, wanted_bytes: Option<u64>) -> NicError {
         match self.0.facts.memlock {
             Memlock::Bytes(limit_bytes) if error.is(Errno::ENOMEM) || error.is(Errno::EPERM) => {
-                NicError::Memlock {
-                    limit_bytes,
-                    wanted_bytes,
-                    error,
-                }
+                NicError::Memlock { limit_bytes, wanted_bytes, error }
             }
             _ => error.into(),
         }
@@ -225,9 +214,6 @@ impl<B: Backend> Nic<B> {
 
 fn whole_pages(span: Span, page_bytes: u64) -> Span {
     let address = span.address() - span.address() % page_bytes;
-    let first = Ptr {
-        address,
-        ..span.ptr
-    };
+    let first = Ptr { address, ..span.ptr };
     first.span(span.end().next_multiple_of(page_bytes) - address)
 }

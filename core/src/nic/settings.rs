@@ -54,13 +54,7 @@ impl Default for NicSettings {
 impl NicSettings {
     /// Drivers cut these fields down to their width on the wire without a word.
     pub(super) fn check(&self) -> Result<(), NicError> {
-        let refuse = |name, value, allowed| {
-            Err(NicError::Setting {
-                name,
-                value,
-                allowed,
-            })
-        };
+        let refuse = |name, value, allowed| Err(NicError::Setting { name, value, allowed });
         for (name, value, most, allowed) in [
             ("service_level", self.service_level, 15, "0 to 15"),
             ("timeout", self.timeout, 31, "0 to 31"),

@@ -67,9 +67,7 @@ fn refusal(errno: Errno) -> Result<u64, DeviceError> {
 #[case(&[(RoceV2, "fd00::1"), (RoceV2, "::ffff:10.0.0.1"), (RoceV2, "::ffff:10.0.0.2")], 1)]
 #[case(&[(RoceV1, "fe80::1"), (RoceV2, "fe80::1")], 1)]
 fn the_gid_that_reaches_furthest_is_chosen(#[case] table: &[(GidKind, &str)], #[case] best: u8) {
-    let entries = (0..)
-        .zip(table)
-        .map(|(index, &(kind, ip))| gid(index, kind, ip));
+    let entries = (0..).zip(table).map(|(index, &(kind, ip))| gid(index, kind, ip));
     assert_eq!(best_gid(&entries.collect::<Vec<_>>()).unwrap().index, best);
 }
 
@@ -90,10 +88,7 @@ fn both_ends_agree_on_the_mtu_and_the_sequence_numbers() {
     let at_a = connect(&a, 11, &address(&b, 22)).unwrap();
     let at_b = connect(&b, 22, &address(&a, 11)).unwrap();
     assert_eq!([at_a[0].mtu_bytes, at_b[0].mtu_bytes], [Some(1024); 2]);
-    assert_eq!(
-        (at_a[1].send_psn, at_b[1].send_psn),
-        (at_b[0].recv_psn, at_a[0].recv_psn)
-    );
+    assert_eq!((at_a[1].send_psn, at_b[1].send_psn), (at_b[0].recv_psn, at_a[0].recv_psn));
     assert_ne!(at_a[1].send_psn, at_b[1].send_psn);
     let route = at_a[0].peer.unwrap().route.unwrap();
     assert_eq!((route.source_gid_index, route.hop_limit), (3, 255));
@@ -102,9 +97,7 @@ fn both_ends_agree_on_the_mtu_and_the_sequence_numbers() {
 #[test]
 fn unlike_ports_are_refused_naming_both() {
     let roce = address(&Machine::with(|m| m.make_roce(0)), 1);
-    let message = connect(&Machine::healthy(), 2, &roce)
-        .unwrap_err()
-        .to_string();
+    let message = connect(&Machine::healthy(), 2, &roce).unwrap_err().to_string();
     assert!(message.contains("(InfiniBand, LID 1)") && message.contains("(Ethernet, RoCE v2"));
 }
 
@@ -133,10 +126,7 @@ fn a_dmabuf_covers_whole_host_pages(#[case] page: u64, #[case] first: u64, #[cas
             .return_const(Ok(1));
         gpu.expect_close_dmabuf().once().return_const(());
     });
-    assert_eq!(
-        register(&nic, MemoryKind::Gpu(0)),
-        Ok(Some(GpuRoute::DmaBuf))
-    );
+    assert_eq!(register(&nic, MemoryKind::Gpu(0)), Ok(Some(GpuRoute::DmaBuf)));
 }
 
 #[test]
@@ -144,18 +134,12 @@ fn a_refused_dmabuf_is_closed_and_peermem_is_tried() {
     let nic = open(&Machine::healthy(), |gpu, verbs| {
         gpu_memory(gpu, true);
         gpu.expect_set_sync_memops().return_const(Ok(()));
-        gpu.expect_export_dmabuf()
-            .returning(|_| Ok(DmaBuf { fd: 5 }));
-        verbs
-            .expect_register_dmabuf()
-            .return_const(refusal(Errno::EINVAL));
+        gpu.expect_export_dmabuf().returning(|_| Ok(DmaBuf { fd: 5 }));
+        verbs.expect_register_dmabuf().return_const(refusal(Errno::EINVAL));
         gpu.expect_close_dmabuf().once().return_const(());
         verbs.expect_register().once().return_const(Ok(1));
     });
-    assert_eq!(
-        register(&nic, MemoryKind::Gpu(0)),
-        Ok(Some(GpuRoute::PeerMemory))
-    );
+    assert_eq!(register(&nic, MemoryKind::Gpu(0)), Ok(Some(GpuRoute::PeerMemory)));
 }
 
 #[test]

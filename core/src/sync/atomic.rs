@@ -16,11 +16,7 @@ pub struct Atomic<H: Host> {
 impl<H: Host> Atomic<H> {
     /// An atomic that holds `value`.
     pub fn new(host: &H, value: u64) -> Self {
-        Self {
-            host: host.share(),
-            edge: host.new_edge(),
-            value: AtomicU64::new(value),
-        }
+        Self { host: host.share(), edge: host.new_edge(), value: AtomicU64::new(value) }
     }
 
     /// The value.

@@ -20,11 +20,7 @@ unsafe impl<H: Host, T: ?Sized + Send> Sync for Mutex<H, T> {}
 impl<H: Host, T> Mutex<H, T> {
     /// An unlocked mutex.
     pub fn new(host: &H, value: T) -> Self {
-        Self {
-            host: host.share(),
-            lock: host.new_lock(),
-            value: UnsafeCell::new(value),
-        }
+        Self { host: host.share(), lock: host.new_lock(), value: UnsafeCell::new(value) }
     }
 
     /// The value.
@@ -39,10 +35,7 @@ impl<H: Host, T: ?Sized> Mutex<H, T> {
     #[track_caller]
     pub fn lock(&self) -> MutexGuard<'_, H, T> {
         self.host.lock(&self.lock);
-        MutexGuard {
-            mutex: self,
-            stays_on_its_thread: PhantomData,
-        }
+        MutexGuard { mutex: self, stays_on_its_thread: PhantomData }
     }
 
     /// The value, without locking: nobody else has the mutex.
@@ -92,9 +85,7 @@ pub struct Condvar<H: Host> {
 impl<H: Host> Condvar<H> {
     /// A condition that nobody waits for yet.
     pub fn new(host: &H) -> Self {
-        Self {
-            sleepers: Mutex::new(host, Vec::new()),
-        }
+        Self { sleepers: Mutex::new(host, Vec::new()) }
     }
 
     /// Unlocks, sleeps until a notification or the deadline, and locks again. It may wake early.

@@ -23,12 +23,7 @@ struct Shared<H: Host, T> {
 
 impl<H: Host, T> Shared<H, T> {
     fn with<R>(&self, action: impl FnOnce(&mut State<H, T>) -> R) -> R {
-        action(
-            &mut self
-                .state
-                .lock()
-                .unwrap_or_else(std::sync::PoisonError::into_inner),
-        )
+        action(&mut self.state.lock().unwrap_or_else(std::sync::PoisonError::into_inner))
     }
 
     fn wake(&self, sleeper: Option<Waker>) {
@@ -71,10 +66,8 @@ pub fn queue<H: Host, T>(host: &H) -> (Sender<H, T>, Receiver<H, T>) {
             receiver_gone: false,
         }),
     });
-    let receiver = Receiver {
-        shared: Arc::clone(&shared),
-        one_thread_at_a_time: std::marker::PhantomData,
-    };
+    let receiver =
+        Receiver { shared: Arc::clone(&shared), one_thread_at_a_time: std::marker::PhantomData };
     (Sender(shared), receiver)
 }
 

@@ -35,8 +35,7 @@ impl<H: Host, T: Send + 'static> JoinHandle<H, T> {
     /// If the thread did, or if the caller is unwinding on the simulator, where it cannot wait.
     #[track_caller]
     pub fn join(self) -> T {
-        self.try_join()
-            .expect("the thread was ended before it finished")
+        self.try_join().expect("the thread was ended before it finished")
     }
 
     /// [`join`](Self::join) for destructors: `None` if the caller is unwinding and cannot wait.

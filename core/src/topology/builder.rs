@@ -49,9 +49,7 @@ impl TopologyBuilder {
         let ends = path.match_indices('/').map(|(end, _)| end);
         let directories = ends.chain([path.len()]).map(|end| &path[..end]);
         let functions: Vec<&str> = directories.filter(|at| is_bus_id(last_name(at))).collect();
-        let bridge = path
-            .split('/')
-            .find(|name| name.starts_with("pci") && name.contains(':'));
+        let bridge = path.split('/').find(|name| name.starts_with("pci") && name.contains(':'));
         let numa = self.numa_node(numa_node);
         let mut parent =
             self.find_or_add(VertexKind::HostBridge, numa, bridge.unwrap_or(""), || {

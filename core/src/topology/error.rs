@@ -42,9 +42,6 @@ pub enum TopologyError {
 
 impl TopologyError {
     pub(super) fn at(line: usize, reason: impl Into<String>) -> Self {
-        Self::Malformed {
-            line,
-            reason: reason.into(),
-        }
+        Self::Malformed { line, reason: reason.into() }
     }
 }

@@ -24,9 +24,8 @@ impl Topology {
     /// One NIC for each GPU, out of its [`nearest_nics`](Self::nearest_nics), shared out evenly
     /// over ports and then over cards. A GPU gets `None` only if no NIC is `usable`.
     pub fn match_nics(&self, usable: impl Fn(usize) -> bool) -> Vec<Option<usize>> {
-        let mut choices: Vec<(usize, Vec<usize>)> = (0..self.gpus.len())
-            .map(|gpu| (gpu, self.nearest_nics(gpu, &usable)))
-            .collect();
+        let mut choices: Vec<(usize, Vec<usize>)> =
+            (0..self.gpus.len()).map(|gpu| (gpu, self.nearest_nics(gpu, &usable))).collect();
         // In a tree, two GPUs' choices are nested or apart: those with fewest must pick first.
         choices.sort_by_key(|(_, nics)| nics.len());
         let mut port_users = vec![0; self.nics.len()];

@@ -77,13 +77,7 @@ pub struct TopologyNic {
 impl TopologyNic {
     /// Port 1 of the device `name`, with nothing else known.
     pub fn named(name: impl Into<String>) -> Self {
-        Self {
-            name: name.into(),
-            port: 1,
-            bus_id: None,
-            gbit_per_s: None,
-            gdr: None,
-        }
+        Self { name: name.into(), port: 1, bus_id: None, gbit_per_s: None, gdr: None }
     }
 }
 

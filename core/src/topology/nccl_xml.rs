@@ -135,14 +135,11 @@ impl<'a> Reader<'a> {
         };
         for cpu in children(system, "cpu") {
             if cpu.attribute("host_hash") != first.attribute("host_hash") {
-                self.builder
-                    .note("the file describes several machines: only the first was read");
+                self.builder.note("the file describes several machines: only the first was read");
                 continue;
             }
             let id = self.number::<i32>(cpu, "numaid")?;
-            let numa = self
-                .builder
-                .add_numa_node(id.and_then(|id| id.try_into().ok()));
+            let numa = self.builder.add_numa_node(id.and_then(|id| id.try_into().ok()));
             // NCCL does not tell the host bridges of a NUMA node apart.
             let bridge = self.builder.add_host_bridge(numa);
             self.read_below(cpu, bridge)?;
@@ -168,9 +165,7 @@ impl<'a> Reader<'a> {
         let link = PcieLink::from_text(text("link_speed"), text("link_width"));
         let gpu = children(pci, "gpu").next();
         // Hand-written files put `net` straight into `pci`.
-        let nic = children(pci, "nic")
-            .next()
-            .or(children(pci, "net").next().and(Some(pci)));
+        let nic = children(pci, "nic").next().or(children(pci, "net").next().and(Some(pci)));
         let known_id = (!bus_id.is_empty()).then(|| bus_id.to_ascii_lowercase());
         if children(pci, "pci").next().is_some() || class.starts_with(BRIDGE_CLASS) {
             let switch = self.builder.add_switch(parent, bus_id, link);
@@ -221,10 +216,7 @@ impl<'a> Reader<'a> {
     }
 
     fn finish(mut self) -> Result<Topology> {
-        let (mut gpus, mut nics) = (
-            std::mem::take(&mut self.gpus),
-            std::mem::take(&mut self.nics),
-        );
+        let (mut gpus, mut nics) = (std::mem::take(&mut self.gpus), std::mem::take(&mut self.nics));
         for devices in [&mut gpus, &mut nics] {
             // Without `dev` numbers, the drivers count in the order of bus ids.
             devices.sort_by_cached_key(|at| (at.dev.is_none(), at.dev, at.bus_id.clone()));
@@ -270,11 +262,7 @@ impl<'a> Reader<'a> {
     }
 
     fn add_nvlinks(&mut self, gpu: usize, gpus: &[Found]) -> Result<()> {
-        for nvlink in gpus[gpu]
-            .element
-            .iter()
-            .flat_map(|&at| children(at, "nvlink"))
-        {
+        for nvlink in gpus[gpu].element.iter().flat_map(|&at| children(at, "nvlink")) {
             let count = u32::from(self.number::<u8>(nvlink, "count")?.unwrap_or(1));
             let class = nvlink.attribute("tclass").unwrap_or_default();
             let target = nvlink.attribute("target").map(str::to_ascii_lowercase);
@@ -285,9 +273,9 @@ impl<'a> Reader<'a> {
                     self.builder.gpu_mut(gpu).nvswitch_links += count;
                 }
                 Some(peer) if peer != gpu => self.builder.set_nvlinks(gpu, peer, count),
-                _ => self
-                    .builder
-                    .note("NVLinks that lead to no other GPU of the file were left out"),
+                _ => {
+                    self.builder.note("NVLinks that lead to no other GPU of the file were left out")
+                }
             }
         }
         Ok(())
@@ -338,7 +326,5 @@ fn capability_of_product(device_id: &str) -> Option<(u32, u32)> {
 }
 
 fn children<'a>(element: Node<'a, 'a>, name: &'static str) -> impl Iterator<Item = Node<'a, 'a>> {
-    element
-        .children()
-        .filter(move |child| child.has_tag_name(name))
+    element.children().filter(move |child| child.has_tag_name(name))
 }

@@ -83,14 +83,9 @@ fn without_escapes(word: &str) -> &str {
     }
     let pieces = word.split('[').enumerate().map(|(index, piece)| {
         let after_code = piece.trim_start_matches(|c: char| c.is_ascii_digit());
-        let piece = after_code
-            .strip_prefix('m')
-            .filter(|_| index > 0)
-            .unwrap_or(piece);
+        let piece = after_code.strip_prefix('m').filter(|_| index > 0).unwrap_or(piece);
         let spelled = ["\\x1b", "\\033", "\\u001b", "\\e", "ESC"];
-        let piece = spelled
-            .iter()
-            .fold(piece, |at, esc| at.trim_end_matches(esc));
+        let piece = spelled.iter().fold(piece, |at, esc| at.trim_end_matches(esc));
         piece.trim_matches(|c: char| !c.is_ascii_alphanumeric())
     });
     pieces.max_by_key(|piece| piece.len()).unwrap_or_default()
@@ -105,11 +100,8 @@ fn read_matrix(words: &[Word]) -> Result<Matrix> {
     let mut matrix = Matrix::default();
     let mut last_line = header[labels.len() - 1].line;
     for (index, label) in labels.iter().enumerate() {
-        let mut column = Column {
-            is_gpu: label.is_gpu(),
-            name: label.text.to_owned(),
-            numa_node: None,
-        };
+        let mut column =
+            Column { is_gpu: label.is_gpu(), name: label.text.to_owned(), numa_node: None };
         match find_label(rest, label.text).filter(|&at| is_row(&rest[at..], index)) {
             Some(at) => {
                 let row = read_row(&rest[at..], labels, &matrix.rows)?;
@@ -149,12 +141,7 @@ fn find_label(words: &[Word], label: &str) -> Option<usize> {
 
 /// Whether a label starts its row, rather than standing in the header of a later matrix.
 fn is_row(words: &[Word], index: usize) -> bool {
-    index == 0
-        || words
-            .iter()
-            .skip(1)
-            .take(2)
-            .any(|word| word.cell().is_some())
+    index == 0 || words.iter().skip(1).take(2).any(|word| word.cell().is_some())
 }
 
 /// The header's words that name devices.
@@ -207,13 +194,8 @@ fn read_row(words: &[Word], labels: &[Word], above: &[Vec<Cell>]) -> Result<Vec<
                 "{name} to {to} is {text}, but X must stand where a device meets itself, and only there"
             ));
         }
-        if above
-            .get(other)
-            .is_some_and(|mirror| mirror[index] != *cell)
-        {
-            return error(format!(
-                "{name} to {to} is {text}, but the row of {to} says otherwise"
-            ));
+        if above.get(other).is_some_and(|mirror| mirror[index] != *cell) {
+            return error(format!("{name} to {to} is {text}, but the row of {to} says otherwise"));
         }
     }
     Ok(row)

@@ -71,9 +71,8 @@ impl Matrix {
     /// The matrix does not show NVSwitches. They are there if all pairs of GPUs have the same
     /// number of links, and a GPU could not have that many to each of the others.
     fn nvswitch_links(&self) -> Option<u32> {
-        let gpus: Vec<usize> = (0..self.columns.len())
-            .filter(|&at| self.columns[at].is_gpu)
-            .collect();
+        let gpus: Vec<usize> =
+            (0..self.columns.len()).filter(|&at| self.columns[at].is_gpu).collect();
         let Cell::NvLink(links) = self.cell(*gpus.first()?, *gpus.get(1)?)? else {
             return None;
         };
@@ -153,10 +152,7 @@ impl Matrix {
 
 fn add_device(builder: &mut TopologyBuilder, column: &Column, slot: VertexId) -> Device {
     if column.is_gpu {
-        let gpu = TopologyGpu {
-            numa_node: column.numa_node,
-            ..TopologyGpu::default()
-        };
+        let gpu = TopologyGpu { numa_node: column.numa_node, ..TopologyGpu::default() };
         Device::Gpu(builder.add_gpu(slot, gpu))
     } else {
         Device::Nic(builder.add_nic(slot, TopologyNic::named(&column.name)))

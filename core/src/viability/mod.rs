@@ -189,10 +189,7 @@ impl Viability {
         let matched = gpu.and_then(|gpu| *self.matched.get(gpu)?);
         match matched.or(self.named).or_else(fastest) {
             Some(nic) if self.port(nic).is_ok() => Ok(nic),
-            nic => Err(NotViable {
-                gpu: None,
-                obstacles: self.network_obstacles(nic),
-            }),
+            nic => Err(NotViable { gpu: None, obstacles: self.network_obstacles(nic) }),
         }
     }
 
@@ -252,14 +249,9 @@ impl Viability {
     fn registration(&self, gpu_exports_dmabuf: bool, nic: usize) -> Option<GpuRoute> {
         let dmabuf = gpu_exports_dmabuf && self.port(nic).is_ok_and(|port| port.takes_dmabuf);
         let peer_memory = self.facts.peer_memory_module.is_some();
-        let routes = [
-            (GpuRoute::DmaBuf, dmabuf),
-            (GpuRoute::PeerMemory, peer_memory),
-        ];
+        let routes = [(GpuRoute::DmaBuf, dmabuf), (GpuRoute::PeerMemory, peer_memory)];
         let allowed = |route| self.settings.nic.gpu_route.is_none_or(|only| only == route);
-        let open = routes
-            .into_iter()
-            .find(|&(route, open)| open && allowed(route));
+        let open = routes.into_iter().find(|&(route, open)| open && allowed(route));
         open.map(|(route, _)| route)
     }
 
@@ -291,10 +283,11 @@ impl Viability {
                 obstacles.push(Obstacle::GpuWithoutGdr { gpu, name });
             }
             Some(_) => {}
-            None => obstacles.push(self.no_gpus.clone().unwrap_or(Obstacle::NoSuchGpu {
-                gpu,
-                visible: self.gpus.len(),
-            })),
+            None => obstacles.push(
+                self.no_gpus
+                    .clone()
+                    .unwrap_or(Obstacle::NoSuchGpu { gpu, visible: self.gpus.len() }),
+            ),
         }
         let working = nic.filter(|&nic| self.port(nic).is_ok());
         match (nic, working) {

@@ -36,22 +36,17 @@ pub(super) fn probe<B: Backend>(
 ) -> Probed {
     let names = backend.verbs().device_names();
     let none = match &names {
-        Err(error) => Some(Obstacle::NoVerbs {
-            error: error.clone(),
-            kernel_nics: facts.nics.len(),
-        }),
+        Err(error) => {
+            Some(Obstacle::NoVerbs { error: error.clone(), kernel_nics: facts.nics.len() })
+        }
         Ok(names) if names.is_empty() && facts.nics.is_empty() => Some(Obstacle::NoNic),
         Ok(_) => None,
     };
     let hidden = |nic: &NicFacts| {
-        let listed = names
-            .as_ref()
-            .map_or(true, |names| names.contains(&nic.name));
+        let listed = names.as_ref().map_or(true, |names| names.contains(&nic.name));
         unreachable_node(nic).or_else(|| {
-            (!listed).then(|| Obstacle::NoProvider {
-                nic: nic.name.clone(),
-                driver: nic.driver.clone(),
-            })
+            (!listed)
+                .then(|| Obstacle::NoProvider { nic: nic.name.clone(), driver: nic.driver.clone() })
         })
     };
     let mut ports = Vec::with_capacity(topology.nics().len());
@@ -63,10 +58,9 @@ pub(super) fn probe<B: Backend>(
         let opened = Nic::open_port(backend, &nic.name, nic.port, settings);
         let opened = opened.map_err(|error| {
             let known = facts.nics.iter().find(|known| known.name == nic.name);
-            known.and_then(hidden).unwrap_or_else(|| Obstacle::Port {
-                nic: nic.name.clone(),
-                error,
-            })
+            known
+                .and_then(hidden)
+                .unwrap_or_else(|| Obstacle::Port { nic: nic.name.clone(), error })
         });
         ports.push(opened.map(|nic| WorkingPort {
             info: *nic.port_info(),
@@ -76,11 +70,7 @@ pub(super) fn probe<B: Backend>(
     }
     let is_placed = |name: &str| topology.nics().iter().any(|nic| nic.name == name);
     let unplaced = facts.nics.iter().filter(|nic| !is_placed(&nic.name));
-    Probed {
-        unlisted: unplaced.filter_map(hidden).collect(),
-        none,
-        ports,
-    }
+    Probed { unlisted: unplaced.filter_map(hidden).collect(), none, ports }
 }
 
 pub(super) fn unreachable_node(nic: &NicFacts) -> Option<Obstacle> {

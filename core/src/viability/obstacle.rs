@@ -47,19 +47,13 @@ impl std::error::Error for NotViable {}
 #[allow(missing_docs)]
 pub enum Obstacle {
     /// CUDA does not start. `driver` is the version of the kernel's driver, if one is loaded.
-    NoCuda {
-        error: DeviceError,
-        driver: Option<String>,
-    },
+    NoCuda { error: DeviceError, driver: Option<String> },
     /// The process sees fewer GPUs than that.
     NoSuchGpu { gpu: usize, visible: usize },
     /// The GPU does not let a NIC reach its memory (G1).
     GpuWithoutGdr { gpu: usize, name: String },
     /// libibverbs does not start. The kernel lists `kernel_nics` NICs.
-    NoVerbs {
-        error: DeviceError,
-        kernel_nics: usize,
-    },
+    NoVerbs { error: DeviceError, kernel_nics: usize },
     /// The PCI tree cannot be read.
     NoTopology(DeviceError),
     /// Neither the kernel nor libibverbs lists a NIC.
@@ -67,11 +61,7 @@ pub enum Obstacle {
     /// NICs work, but none of the kind that the settings ask for.
     NoSuchLinkLayer(LinkLayer),
     /// The kernel lists the NIC, but this process cannot open its device node.
-    DeviceNode {
-        nic: String,
-        node: Option<String>,
-        state: DeviceNodeState,
-    },
+    DeviceNode { nic: String, node: Option<String>, state: DeviceNodeState },
     /// The kernel lists the NIC and its node is there, but libibverbs has no plug-in for it.
     NoProvider { nic: String, driver: Option<String> },
     /// A port does not open, is not active, or lacks a GID.
@@ -86,11 +76,7 @@ pub enum Obstacle {
         nic_without_dmabuf: Option<String>,
     },
     /// Switch ports between the GPU and its NIC send their traffic through the root (G14).
-    Acs {
-        gpu: usize,
-        nic: String,
-        bridges: Vec<BridgeFacts>,
-    },
+    Acs { gpu: usize, nic: String, bridges: Vec<BridgeFacts> },
 }
 
 /// An error without the file and line, which say nothing to the operator of a machine.
@@ -135,10 +121,7 @@ impl fmt::Display for Obstacle {
                 write!(f, "there is no GPU {gpu}: this process sees {visible}")
             }
             Self::GpuWithoutGdr { gpu, name } => {
-                write!(
-                    f,
-                    "GPU {gpu} ({name}) reports no support for GPUDirect RDMA"
-                )
+                write!(f, "GPU {gpu} ({name}) reports no support for GPUDirect RDMA")
             }
             Self::NoVerbs { error, kernel_nics } => match kernel_nics {
                 0 => write!(f, "{}, and the kernel lists no RDMA NIC", brief(error)),
@@ -154,10 +137,7 @@ impl fmt::Display for Obstacle {
                     write!(f, "this user may not open {node}, the device node of {nic}")
                 }
                 (Some(node), _) => {
-                    write!(
-                        f,
-                        "the kernel lists {nic}, but its device node {node} is missing"
-                    )
+                    write!(f, "the kernel lists {nic}, but its device node {node} is missing")
                 }
             },
             Self::NoProvider { nic, driver } => {
@@ -172,20 +152,12 @@ impl fmt::Display for Obstacle {
             Self::Port { nic, error } => match error {
                 NicError::Device(error) => write!(f, "{nic} does not open: {}", brief(error)),
                 NicError::PortNotActive { port, state, .. } => {
-                    write!(
-                        f,
-                        "port {port} of {nic} is in the state \"{state}\", not active"
-                    )
+                    write!(f, "port {port} of {nic} is in the state \"{state}\", not active")
                 }
                 error => error.fmt(f),
             },
             Self::NicWithoutGdr { nic } => write!(f, "{nic} does not support GPUDirect RDMA"),
-            Self::NoRegistration {
-                only,
-                peer_memory,
-                gpu_exports_dmabuf,
-                nic_without_dmabuf,
-            } => {
+            Self::NoRegistration { only, peer_memory, gpu_exports_dmabuf, nic_without_dmabuf } => {
                 let closed = [
                     only.map(|route| format!("the settings allow only {route}")),
                     (!peer_memory).then(|| "no peer-memory module is loaded".to_owned()),
@@ -214,13 +186,7 @@ impl fmt::Display for Obstacle {
 
 /// The ACS control register as `lspci -vvv` shows it.
 fn acs_settings(control: u16) -> String {
-    let names = [
-        "SrcValid",
-        "TransBlk",
-        "ReqRedir",
-        "CmpltRedir",
-        "UpstreamFwd",
-    ];
+    let names = ["SrcValid", "TransBlk", "ReqRedir", "CmpltRedir", "UpstreamFwd"];
     let bits = names.iter().enumerate().map(|(bit, name)| {
         let sign = if control >> bit & 1 == 1 { '+' } else { '-' };
         format!(" {name}{sign}")
@@ -242,17 +208,11 @@ impl Obstacle {
             Self::NoNic => NO_NIC_FIX.into(),
             Self::NoSuchLinkLayer(_) => "ask for the other link layer, or for none".into(),
             Self::DeviceNode { node: None, .. } => "`modprobe ib_uverbs`".into(),
-            Self::DeviceNode {
-                node: Some(node),
-                state: DeviceNodeState::Denied,
-                ..
-            } => format!(
+            Self::DeviceNode { node: Some(node), state: DeviceNodeState::Denied, .. } => format!(
                 "`chmod 666 {node}`, as rdma-core's udev rules do; in a container or a batch job, \
                  ask for the device, so that its control group allows it"
             ),
-            Self::DeviceNode {
-                node: Some(node), ..
-            } => format!(
+            Self::DeviceNode { node: Some(node), .. } => format!(
                 "map it into the container with `--device {node}` (or all of /dev/infiniband); \
                  on Kubernetes, request it from the RDMA device plug-in"
             ),
@@ -315,19 +275,12 @@ fn verbs_fix(error: &DeviceError, kernel_lists_nics: bool) -> String {
         Cause::Os(Errno::ENOSYS) => return NO_NIC_FIX.to_owned(),
         _ => "see what `ibv_devinfo` and `dmesg` say",
     };
-    if kernel_lists_nics {
-        fix.to_owned()
-    } else {
-        format!("{fix}; and {NO_NIC_FIX}")
-    }
+    if kernel_lists_nics { fix.to_owned() } else { format!("{fix}; and {NO_NIC_FIX}") }
 }
 
 fn port_fix(nic: &str, error: &NicError) -> String {
     match error {
-        NicError::PortNotActive {
-            state: PortState::Down,
-            ..
-        } => format!(
+        NicError::PortNotActive { state: PortState::Down, .. } => format!(
             "check the cable and the switch's port (`mlxlink -d {nic}`); on RoCE, bring the network \
              interface up"
         ),
@@ -335,10 +288,7 @@ fn port_fix(nic: &str, error: &NicError) -> String {
             "the link is up, but no subnet manager has configured it: start one (opensm)".into()
         }
         NicError::NoGid { table, .. } => match table.choose(None) {
-            Some(best) => format!(
-                "use GID index {}, or leave the choice to gdrkit",
-                best.index
-            ),
+            Some(best) => format!("use GID index {}, or leave the choice to gdrkit", best.index),
             None => "give the port's network interface an IP address".into(),
         },
         NicError::Setting { .. } => "correct the setting".into(),

@@ -58,13 +58,7 @@ impl<B: Backend> AddressAllocator<B> {
     pub fn new(backend: &B, name: &str, config: Config) -> Result<Self> {
         let workspace = Workspace::named(backend, name, config)?;
         workspace.open_unguarded();
-        Ok(Self(Mutex::new(
-            backend.host(),
-            State {
-                blocks: FxHashMap::default(),
-                workspace,
-            },
-        )))
+        Ok(Self(Mutex::new(backend.host(), State { blocks: FxHashMap::default(), workspace })))
     }
 
     /// `len` bytes that work on `stream` may use from now on. No bytes have the address 0.
@@ -74,13 +68,9 @@ impl<B: Backend> AddressAllocator<B> {
         let buffer = state.workspace.alloc_on(stream, len)?;
         let span = buffer.span();
         if len > 0 {
-            state.blocks.insert(
-                span.address(),
-                Lent {
-                    buffer,
-                    streams: smallvec![stream.clone()],
-                },
-            );
+            state
+                .blocks
+                .insert(span.address(), Lent { buffer, streams: smallvec![stream.clone()] });
         }
         Ok(span)
     }

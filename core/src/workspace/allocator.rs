@@ -64,13 +64,8 @@ impl<B: Backend> Allocator<B> {
     #[inline(never)]
     #[track_caller]
     fn free_elsewhere(&mut self, slot: Slot<B>, size: u64) {
-        let mirror = self
-            .mirror
-            .as_mut()
-            .filter(|mirror| mirror.kind == slot.lease().home.kind);
-        mirror
-            .unwrap_or(&mut self.main)
-            .free(&self.shared, slot, size);
+        let mirror = self.mirror.as_mut().filter(|mirror| mirror.kind == slot.lease().home.kind);
+        mirror.unwrap_or(&mut self.main).free(&self.shared, slot, size);
     }
 
     /// Frees the buffers that have been dropped.
@@ -147,11 +142,7 @@ impl<B: Backend> Allocator<B> {
             let kind = self.side(mirror).kind;
             return Ok(Grant::allocate(&self.shared.backend, kind, len)?);
         }
-        let want = Want {
-            len,
-            size: self.round(len),
-            stream,
-        };
+        let want = Want { len, size: self.round(len), stream };
         let grant = match self.place(&want, mirror)? {
             Ok(grant) => grant,
             Err(reason) => self.spill(&want, mirror, reason)?,
@@ -165,10 +156,7 @@ impl<B: Backend> Allocator<B> {
     }
 
     fn side(&mut self, mirror: bool) -> &mut Side<B> {
-        self.mirror
-            .as_mut()
-            .filter(|_| mirror)
-            .unwrap_or(&mut self.main)
+        self.mirror.as_mut().filter(|_| mirror).unwrap_or(&mut self.main)
     }
 
     /// A block of the arena, or the reason to spill.
@@ -177,11 +165,7 @@ impl<B: Backend> Allocator<B> {
         if !self.enabled {
             return Ok(Err(Reason::Disabled));
         }
-        let miss = if self.sized {
-            Reason::Miss
-        } else {
-            Reason::Unsized
-        };
+        let miss = if self.sized { Reason::Miss } else { Reason::Unsized };
         let slot_bytes = self.main.ring.slot_bytes;
         let overflows = slot_bytes > 0 && self.stats.cycle_bytes + want.size > slot_bytes;
         if self.debug == DebugMode::SpillEverything {
@@ -207,25 +191,19 @@ impl<B: Backend> Allocator<B> {
         mirror: bool,
     ) -> Result<Option<Grant<B>>> {
         let (shared, config) = (&self.shared, &self.config);
-        let side = self
-            .mirror
-            .as_mut()
-            .filter(|_| mirror)
-            .unwrap_or(&mut self.main);
+        let side = self.mirror.as_mut().filter(|_| mirror).unwrap_or(&mut self.main);
         if let (Reset::Ring, Some(arena)) = (config.reset, &mut side.arena) {
             if effort == Effort::Utmost {
                 arena.settle(config.wait >= Wait::BeforeFailing)?;
             }
             return Ok(side.ring.alloc(arena, shared, want)?);
         }
-        Ok(
-            match side.alloc(shared, want, config, self.stats.live_bytes, effort)? {
-                None if config.spill == Spill::Grow => {
-                    side.alloc_in_new_chunk(shared, want, config, effort)?
-                }
-                grant => grant,
-            },
-        )
+        Ok(match side.alloc(shared, want, config, self.stats.live_bytes, effort)? {
+            None if config.spill == Spill::Grow => {
+                side.alloc_in_new_chunk(shared, want, config, effort)?
+            }
+            grant => grant,
+        })
     }
 
     #[track_caller]
@@ -245,10 +223,7 @@ impl<B: Backend> Allocator<B> {
         if too_small && self.config.spill == Spill::Reallocate && self.debug == DebugMode::Off {
             self.regrow_since = self.regrow_since.or(lap);
         }
-        Ok(self
-            .side(mirror)
-            .spills
-            .add(&shared, home, want, reason, lap))
+        Ok(self.side(mirror).spills.add(&shared, home, want, reason, lap))
     }
 
     pub fn shortage(&mut self, requested_bytes: u64, mirror: bool) -> Shortage {

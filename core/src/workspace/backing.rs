@@ -72,11 +72,7 @@ impl<B: Backend> Home<B> {
         alignment: u64,
     ) -> Result<Option<Self>, MemoryError> {
         // The other kinds start a page.
-        let slack = if kind == MemoryKind::Pinned {
-            alignment
-        } else {
-            0
-        };
+        let slack = if kind == MemoryKind::Pinned { alignment } else { 0 };
         let allocation = unless_exhausted(Allocation::new(&shared.backend, kind, len + slack))?;
         Ok(allocation.map(|allocation| {
             let skip = allocation.span().address().wrapping_neg() % alignment;
@@ -104,23 +100,10 @@ impl<B: Backend> Home<B> {
     ) -> Self {
         let meter = Arc::clone(&shared.meter);
         meter.took(span.len);
-        Self::on(
-            shared,
-            kind,
-            Backing::Whole(Whole {
-                allocation,
-                span,
-                meter,
-            }),
-        )
+        Self::on(shared, kind, Backing::Whole(Whole { allocation, span, meter }))
     }
 
     pub fn on(shared: &Arc<Shared<B>>, kind: MemoryKind, backing: Backing<B>) -> Self {
-        Self {
-            backing,
-            kind,
-            is_spill: false,
-            shared: Arc::clone(shared),
-        }
+        Self { backing, kind, is_spill: false, shared: Arc::clone(shared) }
     }
 }

@@ -148,11 +148,7 @@ pub enum Wait {
 impl Config {
     /// A workspace that grows on demand and plans repeating steps.
     pub fn on(memory: MemoryKind) -> Self {
-        Self {
-            spill: Spill::Grow,
-            learning: Learning::Plan,
-            ..Self::nd4j(memory)
-        }
+        Self { spill: Spill::Grow, learning: Learning::Plan, ..Self::nd4j(memory) }
     }
 
     /// A workspace that spills its first cycle, then takes 1.3 times what that needed, for good.
@@ -181,25 +177,14 @@ impl Config {
     /// Refuses fields that are out of range or contradict each other.
     pub fn validate(&self) -> Result<(), WorkspaceError> {
         let (ring, file) = (self.reset == Reset::Ring, self.location != Location::Memory);
-        let sizes = [
-            self.initial_bytes,
-            self.min_bytes,
-            self.max_bytes,
-            self.window_bytes,
-        ];
+        let sizes = [self.initial_bytes, self.min_bytes, self.max_bytes, self.window_bytes];
         let faults = [
             (
                 !self.alignment_bytes.is_power_of_two() || self.alignment_bytes > 4096,
                 "alignment_bytes must be a power of two up to 4096",
             ),
-            (
-                !(0.0..=1e6).contains(&self.factor),
-                "factor must be between 0 and a million",
-            ),
-            (
-                sizes.iter().any(|&bytes| bytes >= MAX_BYTES),
-                "sizes must be under 256 TiB",
-            ),
+            (!(0.0..=1e6).contains(&self.factor), "factor must be between 0 and a million"),
+            (sizes.iter().any(|&bytes| bytes >= MAX_BYTES), "sizes must be under 256 TiB"),
             (self.window_bytes == 0, "window_bytes must not be 0"),
             (
                 ring && self.allocation == Allocation::Overallocate && self.factor < 1.0,

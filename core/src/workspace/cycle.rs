@@ -97,9 +97,7 @@ impl<B: Backend> Allocator<B> {
         if !self.sized {
             self.sides().for_each(unsize);
             added?;
-            return Err(WorkspaceError::OutOfMemory(
-                self.shortage(size.capacity, false),
-            ));
+            return Err(WorkspaceError::OutOfMemory(self.shortage(size.capacity, false)));
         }
         Ok(())
     }
@@ -173,9 +171,9 @@ impl<B: Backend> Allocator<B> {
             (true, Spill::Reallocate, Reset::Scope) => {
                 peak.min(size.capacity) > self.main.capacity()
             }
-            (true, Spill::Reallocate, Reset::Ring) => self
-                .regrow_since
-                .is_some_and(|lap| has_aged(lap, self.stats.laps)),
+            (true, Spill::Reallocate, Reset::Ring) => {
+                self.regrow_since.is_some_and(|lap| has_aged(lap, self.stats.laps))
+            }
             _ => false,
         };
         if due { self.resize(size) } else { Ok(()) }
@@ -227,12 +225,7 @@ impl<B: Backend> Allocator<B> {
     #[track_caller]
     pub fn trim(&mut self) -> Result<()> {
         self.collect();
-        let Config {
-            wait,
-            spill,
-            min_bytes,
-            ..
-        } = self.config;
+        let Config { wait, spill, min_bytes, .. } = self.config;
         for side in self.sides() {
             side.spills.expire(|_, _| true);
             if spill == Spill::Grow {
@@ -256,11 +249,7 @@ impl<B: Backend> Allocator<B> {
         let mut stats = Stats {
             capacity_bytes: self.main.capacity(),
             offset: offset(&self.main),
-            host_offset: if matches!(host.kind, MemoryKind::Gpu(_)) {
-                0
-            } else {
-                offset(host)
-            },
+            host_offset: if matches!(host.kind, MemoryKind::Gpu(_)) { 0 } else { offset(host) },
             slot_bytes: self.main.ring.slot_bytes,
             generation: self.shared.generation(),
             peak_cycle_bytes: self.stats.peak_cycle_bytes.max(self.stats.cycle_bytes),

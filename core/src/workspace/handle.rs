@@ -134,18 +134,9 @@ impl<B: Backend> Workspace<B> {
     /// Like [`alloc`](Self::alloc), with options.
     #[track_caller]
     pub fn request<'r>(&self, request: impl Into<Request<'r, B>>) -> Result<Buffer<B>> {
-        let Request {
-            len,
-            zeroed,
-            host,
-            stream,
-        } = request.into();
+        let Request { len, zeroed, host, stream } = request.into();
         let mut allocator = self.allocator.borrow_mut();
-        let padded = if zeroed && len < MAX_BYTES {
-            allocator.round(len)
-        } else {
-            len
-        };
+        let padded = if zeroed && len < MAX_BYTES { allocator.round(len) } else { len };
         let mut buffer = if host {
             allocator.collect();
             allocator.alloc_by_policy(padded, stream, true)
@@ -218,11 +209,7 @@ impl<B: Backend> Workspace<B> {
     pub fn set_spill_everything(&self, on: bool) {
         let mut allocator = self.allocator.borrow_mut();
         if allocator.debug != DebugMode::BypassEverything {
-            allocator.debug = if on {
-                DebugMode::SpillEverything
-            } else {
-                DebugMode::Off
-            };
+            allocator.debug = if on { DebugMode::SpillEverything } else { DebugMode::Off };
             allocator.update_fast_path();
         }
     }
@@ -235,9 +222,7 @@ impl<B: Backend> Workspace<B> {
 
     /// Whether `buffer` came from this workspace.
     pub fn owns(&self, buffer: &Buffer<B>) -> bool {
-        buffer
-            .lender()
-            .is_some_and(|lender| std::ptr::eq(lender, &*self.shared))
+        buffer.lender().is_some_and(|lender| std::ptr::eq(lender, &*self.shared))
     }
 }
 

@@ -116,10 +116,7 @@ impl<B: Backend> Shared<B> {
     pub fn take_returns(&self, last: bool) -> impl Iterator<Item = Slot<B>> + use<B> {
         let empty = if last { Self::gone() } else { ptr::null_mut() };
         let mut next = self.returned.swap(empty, Ordering::Acquire);
-        assert!(
-            next != Self::gone(),
-            "a dropped workspace takes no blocks back"
-        );
+        assert!(next != Self::gone(), "a dropped workspace takes no blocks back");
         self.backend.host().acquire(&self.edge);
         std::iter::from_fn(move || {
             // SAFETY: the stack owned these boxes, and the swap made them ours.
@@ -134,18 +131,13 @@ impl<B: Backend> Shared<B> {
     pub fn reclaim(&self, buffer: Buffer<B>) -> Option<Slot<B>> {
         let block = buffer.into_block_of(ptr::from_ref(self).addr())?;
         // SAFETY: only `Slot::new` gives blocks this lender, and the last handle has been given up.
-        Some(Slot(unsafe {
-            Box::from_raw(block.cast::<Leased<B>>().as_ptr())
-        }))
+        Some(Slot(unsafe { Box::from_raw(block.cast::<Leased<B>>().as_ptr()) }))
     }
 
     #[cold]
     fn refusal(&self, stamp: u64) -> MemoryError {
         let workspace = self.name.to_string();
-        let open = locked(&self.open_names)
-            .iter()
-            .map(ToString::to_string)
-            .collect();
+        let open = locked(&self.open_names).iter().map(ToString::to_string).collect();
         if self.stamp().is_multiple_of(2) {
             return MemoryError::Leaked { workspace, open };
         }
@@ -219,13 +211,8 @@ impl<B: Backend> Slot<B> {
             stamp: 0,
             next: AtomicPtr::default(),
         };
-        let mut block = Block::new(
-            &home.shared.backend,
-            home.kind,
-            Span::default(),
-            lease,
-            give_back,
-        );
+        let mut block =
+            Block::new(&home.shared.backend, home.kind, Span::default(), lease, give_back);
         block.lender = Arc::as_ptr(&home.shared).addr();
         Self(Box::new(block))
     }

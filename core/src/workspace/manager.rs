@@ -26,10 +26,7 @@ impl<'a> From<&'a str> for Key<'a> {
 
 impl<'a> From<(&'a str, MemoryKind)> for Key<'a> {
     fn from((name, memory): (&'a str, MemoryKind)) -> Self {
-        Self {
-            name,
-            memory: Some(memory),
-        }
+        Self { name, memory: Some(memory) }
     }
 }
 
@@ -110,9 +107,7 @@ impl<B: Backend> Manager<B> {
     /// The workspace of that name, if there is one.
     pub fn get<'k>(&self, key: impl Into<Key<'k>>) -> Option<Rc<Workspace<B>>> {
         let (key, workspaces) = (key.into(), self.workspaces.borrow());
-        let mut named = workspaces
-            .iter()
-            .filter(|(_, workspace)| workspace.name() == key.name);
+        let mut named = workspaces.iter().filter(|(_, workspace)| workspace.name() == key.name);
         let memory = key.memory.unwrap_or(self.default.borrow().memory);
         let exact = named.clone().find(|(on, _)| *on == memory);
         let found = exact.or_else(|| named.next().filter(|_| key.memory.is_none()));
@@ -129,10 +124,7 @@ impl<B: Backend> Manager<B> {
         let default = self.default.borrow().clone();
         self.get_or_create_with(
             key.name,
-            Config {
-                memory: key.memory.unwrap_or(default.memory),
-                ..default
-            },
+            Config { memory: key.memory.unwrap_or(default.memory), ..default },
         )
     }
 
@@ -153,9 +145,7 @@ impl<B: Backend> Manager<B> {
                     self.debug.get(),
                     open,
                 )?);
-                self.workspaces
-                    .borrow_mut()
-                    .push((memory, Rc::clone(&workspace)));
+                self.workspaces.borrow_mut().push((memory, Rc::clone(&workspace)));
                 Ok(workspace)
             }
         }
@@ -169,11 +159,7 @@ impl<B: Backend> Manager<B> {
 
     /// All its workspaces, in the order of their creation.
     pub fn list(&self) -> Vec<Rc<Workspace<B>>> {
-        self.workspaces
-            .borrow()
-            .iter()
-            .map(|(_, workspace)| Rc::clone(workspace))
-            .collect()
+        self.workspaces.borrow().iter().map(|(_, workspace)| Rc::clone(workspace)).collect()
     }
 
     /// The name and figures of each.
@@ -216,8 +202,7 @@ impl<B: Backend> Manager<B> {
     }
 
     pub(super) fn existing(&self, key: Key<'_>) -> Result<Rc<Workspace<B>>> {
-        self.get(key)
-            .ok_or_else(|| WorkspaceError::Unknown(key.name.to_owned()))
+        self.get(key).ok_or_else(|| WorkspaceError::Unknown(key.name.to_owned()))
     }
 
     /// The workspace that [`alloc`](Self::alloc) uses.
@@ -238,11 +223,7 @@ impl<B: Backend> Manager<B> {
     pub fn enter<'k>(&self, key: impl Into<Key<'k>>) -> Result<Guard<'_, B>> {
         let workspace = self.get_or_create(key)?;
         if workspace.is_open()
-            && !self
-                .stack
-                .borrow()
-                .last()
-                .is_some_and(|frame| frame.is_of(&workspace))
+            && !self.stack.borrow().last().is_some_and(|frame| frame.is_of(&workspace))
         {
             return Err(WorkspaceError::AlreadyOpen(workspace.name().to_owned()));
         }
@@ -255,11 +236,7 @@ impl<B: Backend> Manager<B> {
         let workspace = self.existing(key.into())?;
         if !workspace.is_open() {
             return Err(WorkspaceError::NotOpen(workspace.name().to_owned()));
-        } else if self
-            .stack
-            .borrow()
-            .iter()
-            .any(|frame| frame.is_borrow && frame.is_of(&workspace))
+        } else if self.stack.borrow().iter().any(|frame| frame.is_borrow && frame.is_of(&workspace))
         {
             return Err(WorkspaceError::AlreadyBorrowed(workspace.name().to_owned()));
         }
@@ -277,25 +254,14 @@ impl<B: Backend> Manager<B> {
         if let Some(workspace) = &workspace {
             workspace.open_unguarded();
         }
-        self.stack.borrow_mut().push(Frame {
-            number,
-            workspace,
-            is_borrow,
-        });
-        Guard {
-            manager: self,
-            number,
-        }
+        self.stack.borrow_mut().push(Frame { number, workspace, is_borrow });
+        Guard { manager: self, number }
     }
 
     /// Closes a frame, and first any that are inside it.
     #[track_caller]
     fn pop(&self, number: u64) -> Result<()> {
-        let Some(index) = self
-            .stack
-            .borrow()
-            .iter()
-            .rposition(|frame| frame.number == number)
+        let Some(index) = self.stack.borrow().iter().rposition(|frame| frame.number == number)
         else {
             return Err(WorkspaceError::OutOfOrder);
         };
@@ -335,9 +301,7 @@ impl<B: Backend> Manager<B> {
 
 impl<B: Backend> Frame<B> {
     fn is_of(&self, workspace: &Rc<Workspace<B>>) -> bool {
-        self.workspace
-            .as_ref()
-            .is_some_and(|own| Rc::ptr_eq(own, workspace))
+        self.workspace.as_ref().is_some_and(|own| Rc::ptr_eq(own, workspace))
     }
 }
 

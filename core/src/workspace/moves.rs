@@ -26,10 +26,7 @@ impl<B: Backend> Workspace<B> {
             Mirroring::Full => !matches!(source.kind(), MemoryKind::Gpu(_)),
             Mirroring::HostOnly => true,
         };
-        let mut copy = self.request(Request {
-            host,
-            ..Request::bytes(source.len())
-        })?;
+        let mut copy = self.request(Request { host, ..Request::bytes(source.len()) })?;
         copy.copy_from(source)?;
         Ok(copy)
     }
@@ -83,21 +80,14 @@ impl<B: Backend> Manager<B> {
         target: impl Into<Key<'k>>,
         source: &Buffer<B>,
     ) -> Result<Option<Buffer<B>>> {
-        lift(
-            source,
-            self.get(target)
-                .as_deref()
-                .filter(|target| target.is_open()),
-        )
+        lift(source, self.get(target).as_deref().filter(|target| target.is_open()))
     }
 
     /// Copies any buffer into the current workspace. With none current, the source will do.
     #[track_caller]
     pub fn migrate(&self, source: &Buffer<B>) -> Result<Option<Buffer<B>>> {
         source.check_readable()?;
-        self.current()
-            .map(|current| current.copy_in(source))
-            .transpose()
+        self.current().map(|current| current.copy_in(source)).transpose()
     }
 
     /// Like [`migrate`](Self::migrate), but with no current workspace it detaches.

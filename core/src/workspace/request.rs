@@ -16,20 +16,12 @@ pub struct Request<'a, B: Backend> {
 impl<'a, B: Backend> Request<'a, B> {
     /// `len` bytes with unspecified contents.
     pub fn bytes(len: u64) -> Self {
-        Self {
-            len,
-            zeroed: false,
-            host: false,
-            stream: None,
-        }
+        Self { len, zeroed: false, host: false, stream: None }
     }
 
     /// Clears the bytes, and the padding after them. A GPU does that in a stream's order.
     pub fn zeroed(self) -> Self {
-        Self {
-            zeroed: true,
-            ..self
-        }
+        Self { zeroed: true, ..self }
     }
 
     /// Asks a GPU workspace for memory of its host mirror.
@@ -39,10 +31,7 @@ impl<'a, B: Backend> Request<'a, B> {
 
     /// Names the stream that uses the buffer first; see [`alloc_on`](super::Workspace::alloc_on).
     pub fn on(self, stream: &'a Stream<B>) -> Self {
-        Self {
-            stream: Some(stream),
-            ..self
-        }
+        Self { stream: Some(stream), ..self }
     }
 }
 

@@ -20,10 +20,7 @@ pub(super) struct Ring {
 
 impl Ring {
     pub fn new(slot_bytes: u64) -> Self {
-        Self {
-            slot_bytes,
-            ..Self::default()
-        }
+        Self { slot_bytes, ..Self::default() }
     }
 
     /// `None` if the whole arena has no room.
@@ -34,11 +31,7 @@ impl Ring {
         shared: &Shared<B>,
         want: &Want<'_, B>,
     ) -> Result<Option<Grant<B>>, MemoryError> {
-        let needed = if self.cycle_has_slot {
-            want.size
-        } else {
-            want.size.max(self.slot_bytes)
-        };
+        let needed = if self.cycle_has_slot { want.size } else { want.size.max(self.slot_bytes) };
         let mut placed = None;
         if self.cursor + needed <= arena.capacity() {
             placed = arena.alloc_from(shared, want, self.cursor)?;

@@ -28,13 +28,7 @@ pub(super) struct Side<B: Backend> {
 
 impl<B: Backend> Side<B> {
     pub fn new(kind: MemoryKind) -> Self {
-        Self {
-            arena: None,
-            chunks: Vec::new(),
-            kind,
-            spills: Spills::new(),
-            ring: Ring::default(),
-        }
+        Self { arena: None, chunks: Vec::new(), kind, spills: Spills::new(), ring: Ring::default() }
     }
 
     pub fn arenas(&self) -> impl Iterator<Item = &Arena<B>> {
@@ -74,8 +68,7 @@ impl<B: Backend> Side<B> {
         else {
             return Ok(false);
         };
-        self.chunks
-            .extend(self.arena.replace(Arena::new(home, config)));
+        self.chunks.extend(self.arena.replace(Arena::new(home, config)));
         Ok(true)
     }
 
@@ -125,22 +118,14 @@ impl<B: Backend> Side<B> {
         let before = self.capacity();
         self.drop_empty_chunks(0);
         let generous = match effort {
-            Effort::Usual => (before / 8)
-                .max(before - self.capacity())
-                .max(LEAST_CHUNK_BYTES),
+            Effort::Usual => (before / 8).max(before - self.capacity()).max(LEAST_CHUNK_BYTES),
             Effort::Utmost => 0,
         };
-        let bytes = want
-            .size
-            .max(generous)
-            .min(config.ceiling().saturating_sub(self.capacity()));
+        let bytes = want.size.max(generous).min(config.ceiling().saturating_sub(self.capacity()));
         if bytes < want.size || !self.add_arena(shared, config, bytes)? {
             return Ok(None);
         }
-        Ok(self
-            .arena
-            .as_mut()
-            .and_then(|arena| arena.alloc(shared, want)))
+        Ok(self.arena.as_mut().and_then(|arena| arena.alloc(shared, want)))
     }
 
     /// Gives back what a growing side does not use, down to `floor_bytes`.
@@ -178,10 +163,7 @@ impl<B: Backend> Side<B> {
 
     /// The room that the requests since the last call needed.
     pub fn take_footprint(&mut self) -> u64 {
-        let in_arenas: u64 = self
-            .arenas_mut()
-            .map(|arena| std::mem::take(&mut arena.reach))
-            .sum();
+        let in_arenas: u64 = self.arenas_mut().map(|arena| std::mem::take(&mut arena.reach)).sum();
         in_arenas + std::mem::take(&mut self.spills.reach)
     }
 }

@@ -12,11 +12,7 @@ pub(super) struct Size {
 
 impl Config {
     pub(super) fn ceiling(&self) -> u64 {
-        if self.max_bytes == 0 {
-            MAX_BYTES - 1
-        } else {
-            self.max_bytes
-        }
+        if self.max_bytes == 0 { MAX_BYTES - 1 } else { self.max_bytes }
     }
 
     fn with_headroom(&self, bytes: u64) -> u64 {
@@ -40,10 +36,7 @@ impl Config {
                 (slot, slot)
             }
         };
-        let capacity = self
-            .with_headroom(base)
-            .max(self.min_bytes)
-            .min(self.ceiling());
+        let capacity = self.with_headroom(base).max(self.min_bytes).min(self.ceiling());
         Size { capacity, slot }
     }
 

@@ -51,11 +51,7 @@ pub(super) struct Spills<B: Backend> {
 
 impl<B: Backend> Spills<B> {
     pub fn new() -> Self {
-        Self {
-            entries: Slab::new(),
-            shadow: None,
-            reach: 0,
-        }
+        Self { entries: Slab::new(), shadow: None, reach: 0 }
     }
 
     /// Hands out `home`. With a `lap`, it is kept until it [expires](Self::expire), dropped or not.
@@ -73,19 +69,11 @@ impl<B: Backend> Spills<B> {
         let spot = heap.find(size, IDLE).filter(|_| reason != Reason::Disabled);
         let shadow = spot.map(|spot| heap.take(spot, size).0);
         self.reach = self.reach.max(spot.map_or(0, |spot| spot.offset + size));
-        let key = self.entries.insert(Entry {
-            reason,
-            size,
-            kept_since: lap,
-            shadow,
-            dropped: None,
-        });
+        let key =
+            self.entries.insert(Entry { reason, size, kept_since: lap, shadow, dropped: None });
         let span = home.backing.span().slice(0, want.len);
-        Slot::new(&Arc::new(Home {
-            is_spill: true,
-            ..home
-        }))
-        .grant(shared, span, key as u32, 0, None)
+        Slot::new(&Arc::new(Home { is_spill: true, ..home }))
+            .grant(shared, span, key as u32, 0, None)
     }
 
     pub fn free(&mut self, slot: Slot<B>) {
@@ -118,10 +106,7 @@ impl<B: Backend> Spills<B> {
             } else {
                 &mut stats.external
             };
-            *tally = Tally {
-                count: tally.count + 1,
-                bytes: tally.bytes + entry.size,
-            };
+            *tally = Tally { count: tally.count + 1, bytes: tally.bytes + entry.size };
         }
     }
 }

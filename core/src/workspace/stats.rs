@@ -67,8 +67,7 @@ pub(super) struct Meter {
 
 impl Meter {
     pub fn took(&self, bytes: u64) {
-        self.peak
-            .fetch_max(self.reserved.fetch_add(bytes, Relaxed) + bytes, Relaxed);
+        self.peak.fetch_max(self.reserved.fetch_add(bytes, Relaxed) + bytes, Relaxed);
         self.calls.fetch_add(1, Relaxed);
     }
 

@@ -10,11 +10,7 @@ use gdrkit::topology::{Device, Topology};
 /// The path from a GPU to each NIC, such as `PIX SYS`.
 fn nic_paths(topology: &Topology, gpu: usize) -> String {
     let nics = 0..topology.nics().len();
-    let paths = nics.map(|nic| {
-        topology
-            .path(Device::Nic(nic), Device::Gpu(gpu))
-            .to_string()
-    });
+    let paths = nics.map(|nic| topology.path(Device::Nic(nic), Device::Gpu(gpu)).to_string());
     paths.collect::<Vec<_>>().join(" ")
 }
 

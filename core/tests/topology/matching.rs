@@ -19,11 +19,8 @@ fn each_gpu_gets_a_nearest_nic(
     #[case] nics: &[[u8; 4]],
     #[case] expected: &[usize],
 ) {
-    let matched: Vec<usize> = machine(gpus, nics)
-        .match_nics(|_| true)
-        .into_iter()
-        .flatten()
-        .collect();
+    let matched: Vec<usize> =
+        machine(gpus, nics).match_nics(|_| true).into_iter().flatten().collect();
     assert_eq!(matched, expected);
 }
 
@@ -48,10 +45,7 @@ fn two_gpus_take_two_cards_rather_than_both_ports_of_one() {
     let card = |bus| format!("<pci busid='{bus}'><nic><net/><net/></nic></pci>");
     let gpus = "<pci class='0x03'/>".repeat(2);
     let text = format!("<system><cpu>{gpus}{}{}</cpu></system>", card(1), card(2));
-    assert_eq!(
-        Topology::parse(&text).unwrap().match_nics(|_| true),
-        [Some(0), Some(2)]
-    );
+    assert_eq!(Topology::parse(&text).unwrap().match_nics(|_| true), [Some(0), Some(2)]);
 }
 
 #[rstest]
@@ -63,10 +57,7 @@ fn an_explicit_choice_wins_or_is_refused(
     #[case] names: &[&str],
     #[case] expected: Result<Vec<usize>, &str>,
 ) {
-    match (
-        machine(&[HERE; 2], &[HERE; 2]).match_named_nics(names),
-        expected,
-    ) {
+    match (machine(&[HERE; 2], &[HERE; 2]).match_named_nics(names), expected) {
         (Err(error), Err(reason)) => assert!(error.to_string().starts_with(reason), "{error}"),
         (found, expected) => assert_eq!(found.ok(), expected.ok()),
     }

@@ -45,14 +45,8 @@ fn a_dump_gives_devices_links_and_paths() {
     let (gpus, nics) = (topology.gpus(), topology.nics());
     assert_eq!(gpus[1].bus_id.as_deref(), Some("0000:1a:00.0"));
     assert_eq!((gpus[0].numa_node, gpus[1].numa_node), (None, Some(0)));
-    assert_eq!(
-        (nics[0].gbit_per_s, nics[1].gbit_per_s),
-        (Some(200.0), None)
-    );
-    assert_eq!(
-        (nics[1].port, nics[2].port, nics[2].gdr),
-        (2, 1, Some(false))
-    );
+    assert_eq!((nics[0].gbit_per_s, nics[1].gbit_per_s), (Some(200.0), None));
+    assert_eq!((nics[1].port, nics[2].port, nics[2].gdr), (2, 1, Some(false)));
     let link = |device| topology.vertices()[topology.slot(device)].link;
     assert_eq!(link(Device::Gpu(1)).to_string(), "16 GT/s x8");
     assert_eq!(link(Device::Nic(0)), PcieLink::default());
@@ -107,27 +101,16 @@ fn of_several_machines_only_the_first_is_read() {
 #[rstest]
 #[case("</gpu>", "</cpu>", "line 10: broken XML")]
 #[case(r#"sm="80" rank"#, "sm=80 rank", "line 8: broken XML")]
-#[case(
-    r#"speed="200000""#,
-    r#"speed="fast""#,
-    "line 15: speed=\"fast\" of <net> is not"
-)]
+#[case(r#"speed="200000""#, r#"speed="fast""#, "line 15: speed=\"fast\" of <net> is not")]
 #[case("</system>", "", "line 28: the XML ends before </system>")]
-#[case(
-    r#"<cpu numaid="0""#,
-    r#"<pci/><cpu numaid="0""#,
-    "line 4: <pci> must be inside a <cpu>"
-)]
+#[case(r#"<cpu numaid="0""#, r#"<pci/><cpu numaid="0""#, "line 4: <pci> must be inside a <cpu>")]
 #[case("system", "graphs", "found neither NCCL topology XML")]
 fn broken_xml_is_refused_with_its_line(
     #[case] good: &str,
     #[case] bad: &str,
     #[case] reason: &str,
 ) {
-    assert_refused(
-        &format!("two lines\nof a log\n{}", DUMP.replace(good, bad)),
-        reason,
-    );
+    assert_refused(&format!("two lines\nof a log\n{}", DUMP.replace(good, bad)), reason);
 }
 
 #[rstest]

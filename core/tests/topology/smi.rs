@@ -29,10 +29,7 @@ fn underlined(escape: &str) -> String {
 }
 
 fn prefixed(prefix: &str) -> String {
-    MATRIX
-        .lines()
-        .map(|line| format!("{prefix}{line}\n"))
-        .collect()
+    MATRIX.lines().map(|line| format!("{prefix}{line}\n")).collect()
 }
 
 /// The matrix that `nvidia-smi` would print for a machine.
@@ -51,10 +48,7 @@ fn print(topology: &Topology) -> String {
 fn a_matrix_gives_names_paths_and_numa_nodes() {
     let topology = Topology::parse(MATRIX).unwrap();
     assert_eq!(nic_names(&topology), ["mlx5_0", "mlx5_bond_0"]);
-    assert_eq!(
-        [0, 1, 2].map(|gpu| nic_paths(&topology, gpu)),
-        ["PXB SYS", "NODE SYS", "SYS PHB"]
-    );
+    assert_eq!([0, 1, 2].map(|gpu| nic_paths(&topology, gpu)), ["PXB SYS", "NODE SYS", "SYS PHB"]);
     assert_eq!((topology.nvlinks(0, 1), topology.nvlinks(0, 2)), (4, 0));
     let numa_nodes: Vec<_> = topology.gpus().iter().map(|gpu| gpu.numa_node).collect();
     assert_eq!(numa_nodes, [Some(0), Some(0), Some(1)]);
@@ -86,10 +80,7 @@ fn a_matrix_reads_the_same_however_it_was_pasted(#[case] text: String) {
 
 #[test]
 fn the_rows_of_the_gpus_are_enough() {
-    let rows: Vec<&str> = MATRIX
-        .lines()
-        .filter(|line| !line.starts_with("NIC"))
-        .collect();
+    let rows: Vec<&str> = MATRIX.lines().filter(|line| !line.starts_with("NIC")).collect();
     let topology = Topology::parse(&rows.join("\n")).unwrap();
     assert_eq!(print(&topology), print(&Topology::parse(MATRIX).unwrap()));
     assert!(topology.notes()[0].contains("rows are missing"));
@@ -116,28 +107,12 @@ fn nvswitches_are_inferred_where_direct_links_could_not_suffice(
     "PHX\t16",
     "line 4: expected X, NV#, PIX, PXB, PHB, NODE or SYS from GPU2 to NIC1"
 )]
-#[case(
-    "NIC0\tPXB\tNODE\tSYS\t X \tSYS",
-    "NIC0\tPXB",
-    "line 5: the row of NIC0 has 1 cells"
-)]
+#[case("NIC0\tPXB\tNODE\tSYS\t X \tSYS", "NIC0\tPXB", "line 5: the row of NIC0 has 1 cells")]
 #[case("GPU1\tNV4", "GPU1\tSYS\tNV4", "line 3: the row of GPU1 has 6 cells")]
-#[case(
-    "NIC0\tPXB",
-    "NIC0\tPIX",
-    "line 5: NIC0 to GPU0 is PIX, but the row of GPU0 says otherwise"
-)]
-#[case(
-    "GPU1\tNV4\t X ",
-    "GPU1\tNV4\tPIX",
-    "line 3: GPU1 to GPU1 is PIX, but X must"
-)]
+#[case("NIC0\tPXB", "NIC0\tPIX", "line 5: NIC0 to GPU0 is PIX, but the row of GPU0 says otherwise")]
+#[case("GPU1\tNV4\t X ", "GPU1\tNV4\tPIX", "line 3: GPU1 to GPU1 is PIX, but X must")]
 #[case("GPU0\t X ", "GPU0\tSYS", "line 2: GPU0 to GPU0 is SYS, but X must")]
-#[case(
-    "NIC1\tSYS\tSYS\tPHB\tSYS\t X ",
-    "",
-    "line 5: the row of NIC1 should follow"
-)]
+#[case("NIC1\tSYS\tSYS\tPHB\tSYS\t X ", "", "line 5: the row of NIC1 should follow")]
 #[case("\tNIC1\tCPU", "\tNIC0\tCPU", "line 1: the header names NIC0 twice")]
 #[case("\tGPU0\tGPU1", "", "line 2: the matrix has no header")]
 fn a_broken_matrix_is_refused_with_its_line(

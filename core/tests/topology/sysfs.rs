@@ -27,11 +27,7 @@ const SWITCH: &str = "/sys/devices/pci0000:10/0000:10:01.0/0000:11:00.0";
 #[case("PXB", 0, &format!("{SWITCH}/0000:12:04.0/0000:14:00.0/0000:15:00.0/0000:16:00.0"))]
 #[case("PHB", 0, "/sys/devices/pci0000:10/0000:10:02.0/0000:17:00.0")]
 #[case::look_alike_bus("NODE", 0, "/sys/devices/pci0000:1a/0000:1a:01.0/0000:1b:00.0")]
-#[case::hyper_v(
-    "NODE",
-    0,
-    "/sys/devices/LNXSYSTM:00/VMBUS:01/a1b2/pci0101:00/0101:00:00.0"
-)]
+#[case::hyper_v("NODE", 0, "/sys/devices/LNXSYSTM:00/VMBUS:01/a1b2/pci0101:00/0101:00:00.0")]
 #[case::soft_roce("NODE", 0, "/sys/devices/virtual/infiniband/rxe0")]
 #[case("SYS", 1, "/sys/devices/pci0000:80/0000:80:01.0/0000:81:00.0")]
 fn a_sysfs_path_gives_the_path_type(#[case] expected: &str, #[case] numa: u32, #[case] nic: &str) {
@@ -58,8 +54,5 @@ fn the_functions_of_a_card_share_a_slot_and_each_link_is_read_once() {
     }
     let topology = builder.build();
     assert_eq!(topology.slot(Device::Nic(0)), topology.slot(Device::Nic(1)));
-    assert_eq!(
-        asked,
-        [SWITCH, &format!("{SWITCH}/0000:12:00.0/0000:13:00.0")]
-    );
+    assert_eq!(asked, [SWITCH, &format!("{SWITCH}/0000:12:00.0/0000:13:00.0")]);
 }

@@ -87,11 +87,8 @@ impl Pair {
             transfers: Vec::new(),
             events: Vec::new(),
         };
-        let mut pair = Self {
-            sender: end(first, &addresses.1),
-            receiver: end(second, &addresses.0),
-            window,
-        };
+        let mut pair =
+            Self { sender: end(first, &addresses.1), receiver: end(second, &addresses.0), window };
         pair.drive_until(|channel| channel.rails().iter().any(|rail| rail.up));
         pair
     }

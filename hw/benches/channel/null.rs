@@ -65,11 +65,7 @@ struct Queues {
 impl Queues {
     #[inline]
     fn complete(&mut self, qp: usize, id: u64, work: Work) {
-        self.cqs[self.qps[qp].cq].push_back(Completion {
-            id,
-            qp: qp as u32,
-            outcome: Ok(work),
-        });
+        self.cqs[self.qps[qp].cq].push_back(Completion { id, qp: qp as u32, outcome: Ok(work) });
     }
 
     #[inline]
@@ -132,11 +128,7 @@ impl Verbs for NullVerbs {
         requests: &[RecvRequest<'_>],
     ) -> Result<(), PostError> {
         let queues = &mut *self.0.borrow_mut();
-        queues.srqs[srq].extend(
-            requests
-                .iter()
-                .map(|request| (request.id, request.sges[0].span)),
-        );
+        queues.srqs[srq].extend(requests.iter().map(|request| (request.id, request.sges[0].span)));
         for (qp, work, bytes) in std::mem::take(&mut queues.turned_away) {
             queues.arrive(qp, work, &bytes);
         }
@@ -205,11 +197,7 @@ impl Verbs for NullVerbs {
         })
     }
     fn query_gids(&self, _: &(), _: u8) -> Result<Vec<GidEntry>> {
-        Ok(vec![GidEntry {
-            index: 0,
-            gid: Gid([1; 16]),
-            kind: GidKind::InfiniBand,
-        }])
+        Ok(vec![GidEntry { index: 0, gid: Gid([1; 16]), kind: GidKind::InfiniBand }])
     }
     fn poll_async_event(&self, _: &()) -> Result<Option<AsyncEvent>> {
         Ok(None)
@@ -224,10 +212,7 @@ impl Verbs for NullVerbs {
         false
     }
     fn keys(&self, _: &()) -> Keys {
-        Keys {
-            local: LocalKey(0x18_2e00),
-            remote: RemoteKey(0x18_2e00),
-        }
+        Keys { local: LocalKey(0x18_2e00), remote: RemoteKey(0x18_2e00) }
     }
 
     fn port_counters(&self, _: &(), _: u8) -> Result<Vec<(String, u64)>> {

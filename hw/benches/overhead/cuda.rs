@@ -11,10 +11,7 @@ use gdrkit_hw::Hardware;
 use crate::Result;
 use crate::pairs::{Table, Target};
 
-const TARGET: Target = Target {
-    nanoseconds: 20.0,
-    share: 0.02,
-};
+const TARGET: Target = Target { nanoseconds: 20.0, share: 0.02 };
 const PTX: &str = concat!(include_str!("../../src/gpu/kernels.ptx"), "\0");
 const BUFFER_ID: c_int = 7;
 
@@ -29,11 +26,8 @@ pub fn measure(table: &mut Table) -> Result {
     }
     let stream = gpu.create_stream(0, StreamKind::NonBlocking)?;
     let event = gpu.create_event(0, EventKind::Ordering)?;
-    let (source, target, flag) = (
-        gpu.alloc(0, 256 << 20)?,
-        gpu.alloc(0, 256 << 20)?,
-        gpu.alloc(0, 8)?.ptr,
-    );
+    let (source, target, flag) =
+        (gpu.alloc(0, 256 << 20)?, gpu.alloc(0, 256 << 20)?, gpu.alloc(0, 8)?.ptr);
     let pinned = gpu.alloc_pinned(16 << 20)?;
     let (raw_stream, raw_event): (Handle, Handle) = (stream.as_raw().cast(), event.as_raw().cast());
     let settle = || gpu.synchronize_stream(&stream).unwrap();
@@ -69,24 +63,18 @@ pub fn measure(table: &mut Table) -> Result {
             &mut bare!(cuEventRecord(raw_event => Handle, raw_stream => Handle)),
             &mut || gpu.record_event(&event, &stream).unwrap(),
         );
-        row(
-            "event query",
-            500,
-            &mut bare!(cuEventQuery(raw_event => Handle)),
-            &mut || assert!(gpu.query_event(&event).unwrap()),
-        );
+        row("event query", 500, &mut bare!(cuEventQuery(raw_event => Handle)), &mut || {
+            assert!(gpu.query_event(&event).unwrap())
+        });
         row(
             "event wait",
             200,
             &mut bare!(cuStreamWaitEvent(raw_stream => Handle, raw_event => Handle, 0 => u32)),
             &mut || gpu.wait_event(&stream, &event).unwrap(),
         );
-        row(
-            "stream query",
-            200,
-            &mut bare!(cuStreamQuery(raw_stream => Handle)),
-            &mut || assert!(gpu.query_stream(&stream).unwrap()),
-        );
+        row("stream query", 200, &mut bare!(cuStreamQuery(raw_stream => Handle)), &mut || {
+            assert!(gpu.query_stream(&stream).unwrap())
+        });
         row(
             "write value",
             50,
@@ -97,10 +85,7 @@ pub fn measure(table: &mut Table) -> Result {
             "wait value",
             50,
             &mut bare!(cuStreamWaitValue64_v2(raw_stream => Handle, flag.address => u64, 1 => u64, 1 => u32)),
-            &mut || {
-                gpu.wait_value(&stream, flag, Condition::Equal(1), false)
-                    .unwrap()
-            },
+            &mut || gpu.wait_value(&stream, flag, Condition::Equal(1), false).unwrap(),
         );
 
         let values = [flag.address, 1];
@@ -109,27 +94,18 @@ pub fn measure(table: &mut Table) -> Result {
         let mut launch = bare!(cuLaunchKernel(
             *set_flag => Handle, 1 => u32, 1 => u32, 1 => u32, 1 => u32, 1 => u32, 1 => u32, 0 => u32,
             raw_stream => Handle, arguments => *const *const u64, null_mut() => Handle));
-        let run = || {
-            gpu.run(&stream, black_box(&Kernel::SetFlag { flag, value: 1 }))
-                .unwrap()
-        };
+        let run = || gpu.run(&stream, black_box(&Kernel::SetFlag { flag, value: 1 })).unwrap();
         let synchronize = bare!(cuStreamSynchronize(raw_stream => Handle));
         row("kernel launch", 50, &mut launch, &mut || run());
-        row(
-            "launch and synchronise",
-            10,
-            &mut || (launch(), synchronize()).1,
-            &mut || (run(), settle()).1,
-        );
+        row("launch and synchronise", 10, &mut || (launch(), synchronize()).1, &mut || {
+            (run(), settle()).1
+        });
 
         let alloc = bare!(cuMemAlloc_v2(word => *mut u64, 4096 => usize));
         let free = bare!(cuMemFree_v2(*word => u64));
-        row(
-            "allocate and free 4 KiB",
-            20,
-            &mut || (alloc(), free()).1,
-            &mut || gpu.free(gpu.alloc(0, 4096).unwrap().ptr).unwrap(),
-        );
+        row("allocate and free 4 KiB", 20, &mut || (alloc(), free()).1, &mut || {
+            gpu.free(gpu.alloc(0, 4096).unwrap().ptr).unwrap()
+        });
 
         for (route, to, from, lengths) in [
             ("in the GPU", target, source, [4 << 10, 1 << 20, 256 << 20]),
@@ -143,11 +119,7 @@ pub fn measure(table: &mut Table) -> Result {
                     if len > 1 << 20 { 1 } else { 8 },
                     &mut || (copy(), synchronize()).1,
                     &mut || {
-                        (
-                            gpu.copy_async(&stream, to.ptr, from.slice(0, len)).unwrap(),
-                            settle(),
-                        )
-                            .1
+                        (gpu.copy_async(&stream, to.ptr, from.slice(0, len)).unwrap(), settle()).1
                     },
                 );
             }

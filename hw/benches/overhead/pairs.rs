@@ -26,10 +26,7 @@ fn median(values: impl Iterator<Item = f64>) -> f64 {
 
 impl Table {
     pub fn start() -> Self {
-        println!(
-            "{:<34}{:>12}{:>12}{:>10}",
-            "ns a call", "bare", "trait", "more"
-        );
+        println!("{:<34}{:>12}{:>12}{:>10}", "ns a call", "bare", "trait", "more");
         Self { missed: false }
     }
 

@@ -18,10 +18,7 @@ use ibverbs_sys::{ibv_recv_wr, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc, ibv
 use crate::Result;
 use crate::pairs::{Table, Target};
 
-const TARGET: Target = Target {
-    nanoseconds: 20.0,
-    share: 0.0,
-};
+const TARGET: Target = Target { nanoseconds: 20.0, share: 0.0 };
 const LIST: usize = 16;
 
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
@@ -51,13 +48,7 @@ fn load_stub() -> Result<libloading::Library> {
     let (source, library) = (folder.path().join("stub.c"), folder.path().join("stub.so"));
     std::fs::write(&source, include_str!("stub.c"))?;
     let mut compile = Command::new("cc");
-    compile.args([
-        "-O2",
-        "-shared",
-        "-fPIC",
-        "-Wl,-soname,libibverbs.so.1",
-        "-o",
-    ]);
+    compile.args(["-O2", "-shared", "-fPIC", "-Wl,-soname,libibverbs.so.1", "-o"]);
     if !compile.args([&library, &source]).status()?.success() {
         return Err("the stub needs a C compiler and libibverbs-dev".into());
     }
@@ -69,44 +60,26 @@ pub fn measure(table: &mut Table) -> Result {
     let (_stub, hardware) = (load_stub()?, Hardware::new());
     let verbs = hardware.verbs();
     let device = verbs.open("stub0")?;
-    let (domain, cq) = (
-        verbs.create_domain(&device)?,
-        verbs.create_cq(&device, 64, None)?,
-    );
+    let (domain, cq) = (verbs.create_domain(&device)?, verbs.create_cq(&device, 64, None)?);
     let qp = verbs.create_qp(&domain, &QpConfig::new(&cq, 64))?;
     let (raw_qp, raw_cq) = (qp.as_raw(), cq.as_raw());
-    let sge = || {
-        [Sge {
-            span: Ptr::from_address(black_box(4096)).span(black_box(64)),
-            key: LocalKey(1),
-        }]
-    };
-    let raw_sge = || ibv_sge {
-        addr: black_box(4096),
-        length: black_box(64),
-        lkey: 1,
-    };
+    let sge =
+        || [Sge { span: Ptr::from_address(black_box(4096)).span(black_box(64)), key: LocalKey(1) }];
+    let raw_sge = || ibv_sge { addr: black_box(4096), length: black_box(64), lkey: 1 };
 
     // SAFETY: the handles are live, and the stub touches no memory that a request names.
     unsafe {
         let bare_poll = |expected: usize| {
             let mut room = [const { MaybeUninit::<ibv_wc>::uninit() }; LIST];
             let poll = (*(*raw_cq).context).ops.poll_cq.unwrap();
-            assert_eq!(
-                poll(raw_cq, LIST as i32, room.as_mut_ptr().cast()),
-                expected as i32
-            );
-            room[..expected]
-                .iter()
-                .for_each(|done| assert!(done.assume_init_ref().is_valid()));
+            assert_eq!(poll(raw_cq, LIST as i32, room.as_mut_ptr().cast()), expected as i32);
+            room[..expected].iter().for_each(|done| assert!(done.assume_init_ref().is_valid()));
         };
         let room = std::cell::RefCell::new([Completion::EMPTY; LIST]);
         let poll = |expected: usize| {
             let mut room = room.borrow_mut();
             assert_eq!(verbs.poll(&cq, &mut *room).unwrap(), expected);
-            room[..expected]
-                .iter()
-                .for_each(|done| assert!(black_box(done).outcome.is_ok()));
+            room[..expected].iter().for_each(|done| assert!(black_box(done).outcome.is_ok()));
         };
         let bare_write = || {
             let mut sge = raw_sge();
@@ -124,61 +97,27 @@ pub fn measure(table: &mut Table) -> Result {
             bare_poll(1);
         };
         let write = || {
-            let (sges, write) = (
-                sge(),
-                Operation::Write(Remote::default().offset(black_box(8192))),
-            );
-            verbs
-                .post_send(&qp, &[SendRequest::signaled(1, write, &sges)])
-                .unwrap();
+            let (sges, write) =
+                (sge(), Operation::Write(Remote::default().offset(black_box(8192))));
+            verbs.post_send(&qp, &[SendRequest::signaled(1, write, &sges)]).unwrap();
             poll(1);
         };
         let bare_receive = || {
             let mut sge = raw_sge();
-            let mut request = ibv_recv_wr {
-                wr_id: 1,
-                next: null_mut(),
-                sg_list: &mut sge,
-                num_sge: 1,
-            };
+            let mut request =
+                ibv_recv_wr { wr_id: 1, next: null_mut(), sg_list: &mut sge, num_sge: 1 };
             let post = (*(*raw_qp).context).ops.post_recv.unwrap();
             assert_eq!(post(raw_qp, &mut request, &mut null_mut()), 0);
             bare_poll(1);
         };
         let receive = || {
-            verbs
-                .post_recv(
-                    &qp,
-                    &[RecvRequest {
-                        id: 1,
-                        sges: &sge(),
-                    }],
-                )
-                .unwrap();
+            verbs.post_recv(&qp, &[RecvRequest { id: 1, sges: &sge() }]).unwrap();
             poll(1);
         };
         let batches = (2000, TARGET);
-        table.compare(
-            "post a write, and poll it",
-            batches,
-            &|| {},
-            bare_write,
-            write,
-        );
-        table.compare(
-            "post a receive, and poll it",
-            batches,
-            &|| {},
-            bare_receive,
-            receive,
-        );
-        table.compare(
-            "poll an empty queue",
-            batches,
-            &|| {},
-            || bare_poll(0),
-            || poll(0),
-        );
+        table.compare("post a write, and poll it", batches, &|| {}, bare_write, write);
+        table.compare("post a receive, and poll it", batches, &|| {}, bare_receive, receive);
+        table.compare("poll an empty queue", batches, &|| {}, || bare_poll(0), || poll(0));
 
         let before = ALLOCATIONS.load(Ordering::Relaxed);
         (0..1000).for_each(|_| (write(), receive()).1);

@@ -99,9 +99,6 @@ pub fn survive(hardware: &Hardware, setup: Setup, signal: Signal) {
         assert_eq!(failed.into_buffer().len(), BYTES);
     }
     let returned = start.elapsed();
-    assert!(
-        returned < 2 * DEADLINE + SLACK,
-        "the buffers took {returned:?}"
-    );
+    assert!(returned < 2 * DEADLINE + SLACK, "the buffers took {returned:?}");
     print!("errors after {noticed:.1?}, buffers after {returned:.1?} ({first_error}) ");
 }

@@ -69,9 +69,7 @@ impl Setup {
 
     /// The lanes that need no hardware are never left out.
     pub fn is_possible(self, hardware: &Hardware) -> bool {
-        matches!(
-            self,
-            Self::TcpHost | Self::WideTcpHost | Self::SameProcessHost
-        ) || Endpoint::new(hardware, self.part(hardware, true).config).is_ok()
+        matches!(self, Self::TcpHost | Self::WideTcpHost | Self::SameProcessHost)
+            || Endpoint::new(hardware, self.part(hardware, true).config).is_ok()
     }
 }

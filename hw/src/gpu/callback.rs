@@ -18,11 +18,8 @@ impl Cuda {
         // SAFETY: `run_task` takes the box back, unless the driver refused it. A callback, unlike
         // `cuLaunchHostFunc`, runs exactly once: after a failure too, and never from a graph.
         unsafe {
-            call!(
-                self.errors,
-                cuStreamAddCallback(stream.raw, Some(run_task), task.cast(), 0)
-            )
-            .inspect_err(|_| drop(Box::from_raw(task)))
+            call!(self.errors, cuStreamAddCallback(stream.raw, Some(run_task), task.cast(), 0))
+                .inspect_err(|_| drop(Box::from_raw(task)))
         }
     }
 }

@@ -23,9 +23,7 @@ pub(super) use within;
 impl Cuda {
     /// The newest CUDA version that the driver supports.
     pub(crate) fn version() -> Option<String> {
-        Some(driver::version_text(
-            Driver::get(Errors::default()).ok()?.version,
-        ))
+        Some(driver::version_text(Driver::get(Errors::default()).ok()?.version))
     }
 
     #[inline]
@@ -82,10 +80,7 @@ impl Cuda {
     #[track_caller]
     pub(super) fn connect_peer(&self, gpu: usize, peer: usize) -> Result<bool> {
         let driver = self.driver()?;
-        let (near, far) = (
-            driver.device(self.errors, gpu)?,
-            driver.device(self.errors, peer)?,
-        );
+        let (near, far) = (driver.device(self.errors, gpu)?, driver.device(self.errors, peer)?);
         let mut possible = 0;
         within!(self, self.enter(gpu) => cuDeviceCanAccessPeer(&mut possible, near.raw, far.raw))?;
         if possible == 0 {
@@ -96,10 +91,7 @@ impl Cuda {
         match unsafe { sys::cuCtxEnablePeerAccess(self.context(peer)?.raw, 0) } {
             CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(true),
             CUresult::CUDA_ERROR_TOO_MANY_PEERS => Ok(false),
-            result => self
-                .errors
-                .cuda("cuCtxEnablePeerAccess", result)
-                .map(|()| true),
+            result => self.errors.cuda("cuCtxEnablePeerAccess", result).map(|()| true),
         }
     }
 }

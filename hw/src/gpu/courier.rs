@@ -62,17 +62,15 @@ fn address(courier: u64) -> io::Result<SocketAddr> {
 fn start() -> io::Result<u64> {
     let courier = random();
     let listener = UnixListener::bind_addr(&address(courier)?)?;
-    thread::Builder::new()
-        .name("gdrkit-export".into())
-        .spawn(move || {
-            for caller in listener.incoming() {
-                match caller {
-                    // A caller that is not served sees the connection close, and reports that.
-                    Ok(caller) => drop(serve(caller)),
-                    Err(_) => thread::sleep(RETRY_ACCEPT),
-                }
+    thread::Builder::new().name("gdrkit-export".into()).spawn(move || {
+        for caller in listener.incoming() {
+            match caller {
+                // A caller that is not served sees the connection close, and reports that.
+                Ok(caller) => drop(serve(caller)),
+                Err(_) => thread::sleep(RETRY_ACCEPT),
             }
-        })?;
+        }
+    })?;
     Ok(courier)
 }
 
@@ -94,13 +92,7 @@ fn serve(mut caller: UnixStream) -> io::Result<()> {
     if let Some(fd) = OFFERED.lock().get(&u64::from_le_bytes(number)) {
         let (byte, fds) = ([IoSlice::new(&[0])], [fd.as_raw_fd()]);
         let rights = [ControlMessage::ScmRights(&fds)];
-        socket::sendmsg::<()>(
-            caller.as_raw_fd(),
-            &byte,
-            &rights,
-            MsgFlags::MSG_NOSIGNAL,
-            None,
-        )?;
+        socket::sendmsg::<()>(caller.as_raw_fd(), &byte, &rights, MsgFlags::MSG_NOSIGNAL, None)?;
     }
     Ok(())
 }
@@ -129,10 +121,7 @@ impl Ticket {
                 // SAFETY: the kernel made the descriptor for this process just now.
                 Ok(unsafe { OwnedFd::from_raw_fd(fds[0]) })
             }
-            _ => Err(io::Error::new(
-                io::ErrorKind::NotFound,
-                "the export was withdrawn",
-            )),
+            _ => Err(io::Error::new(io::ErrorKind::NotFound, "the export was withdrawn")),
         }
     }
 }
@@ -152,15 +141,10 @@ mod tests {
         let ticket = offer.0;
 
         let mut contents = [0; 6];
-        File::from(ticket.fetch().unwrap())
-            .read_exact_at(&mut contents, 0)
-            .unwrap();
+        File::from(ticket.fetch().unwrap()).read_exact_at(&mut contents, 0).unwrap();
         assert_eq!(&contents, b"memory");
 
-        let wrong = Ticket {
-            number: !ticket.number,
-            ..ticket
-        };
+        let wrong = Ticket { number: !ticket.number, ..ticket };
         assert_eq!(wrong.fetch().unwrap_err().kind(), io::ErrorKind::NotFound);
         drop(offer);
         assert_eq!(ticket.fetch().unwrap_err().kind(), io::ErrorKind::NotFound);

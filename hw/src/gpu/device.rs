@@ -46,10 +46,7 @@ impl Device {
         // SAFETY: the lengths are the buffers'.
         unsafe {
             call!(errors, cuDeviceGetName(name.as_mut_ptr(), 256, self.raw))?;
-            call!(
-                errors,
-                cuDeviceGetPCIBusId(bus_id.as_mut_ptr(), 32, self.raw)
-            )?;
+            call!(errors, cuDeviceGetPCIBusId(bus_id.as_mut_ptr(), 32, self.raw))?;
             call!(errors, cuDeviceTotalMem_v2(&mut memory_bytes, self.raw))?;
         }
         let flush_options =

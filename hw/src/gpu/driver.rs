@@ -95,11 +95,9 @@ impl Driver {
         }
         if version < OLDEST_VERSION {
             let version = version_text(version);
-            return Err(errors
-                .of("cuInit", CudaCode::NOT_SUPPORTED)
-                .with_detail(format!(
-                    "the driver is for CUDA {version}, and gdrkit needs 11.7 (driver 515) or later"
-                )));
+            return Err(errors.of("cuInit", CudaCode::NOT_SUPPORTED).with_detail(format!(
+                "the driver is for CUDA {version}, and gdrkit needs 11.7 (driver 515) or later"
+            )));
         }
         if count == 0 {
             return Err(errors.of("cuDeviceGetCount", CudaCode::NO_DEVICE));
@@ -120,12 +118,10 @@ impl Driver {
     pub(super) fn device(&self, errors: Errors, gpu: usize) -> Result<&Device> {
         match self.devices.get(gpu) {
             Some(device) => Ok(device),
-            None => Err(errors
-                .of("cuDeviceGet", CudaCode::INVALID_DEVICE)
-                .with_detail(format!(
-                    "there is no GPU {gpu}: this process sees {}",
-                    self.devices.len()
-                ))),
+            None => Err(errors.of("cuDeviceGet", CudaCode::INVALID_DEVICE).with_detail(format!(
+                "there is no GPU {gpu}: this process sees {}",
+                self.devices.len()
+            ))),
         }
     }
 
@@ -163,10 +159,7 @@ impl Driver {
         let mut current = 0;
         // SAFETY: the pointer is to a live value.
         let has_current = unsafe { sys::cuCtxGetDevice(&mut current) } == CUresult::CUDA_SUCCESS;
-        let of_thread = self
-            .devices
-            .iter()
-            .position(|device| has_current && device.raw == current);
+        let of_thread = self.devices.iter().position(|device| has_current && device.raw == current);
         let in_use = of_thread.or_else(|| self.devices.iter().position(Device::is_in_use));
         self.context(errors, in_use.unwrap_or(0))
     }

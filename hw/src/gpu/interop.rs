@@ -27,11 +27,7 @@ impl Cuda {
                 .of("cuStreamGetCtx", CudaCode::INVALID_CONTEXT)
                 .with_detail(detail));
         }
-        Ok(Stream {
-            raw,
-            context,
-            owner: Owner::Other,
-        })
+        Ok(Stream { raw, context, owner: Owner::Other })
     }
 
     /// A cudarc stream, which the result keeps alive.

@@ -46,22 +46,14 @@ impl Kernels {
         // SAFETY: the text ends with a zero.
         unsafe { call!(errors, cuModuleLoadData(&mut module, PTX.as_ptr().cast()))? };
         let function = |name: &str| {
-            let (name, mut function) = (
-                CString::new(name).expect("no name has a zero"),
-                ptr::null_mut(),
-            );
+            let (name, mut function) =
+                (CString::new(name).expect("no name has a zero"), ptr::null_mut());
             // SAFETY: the module is never unloaded.
-            unsafe {
-                call!(
-                    errors,
-                    cuModuleGetFunction(&mut function, module, name.as_ptr())
-                )?
-            };
+            unsafe { call!(errors, cuModuleGetFunction(&mut function, module, name.as_ptr()))? };
             Ok(function)
         };
-        let reduce = DataType::VARIANTS
-            .iter()
-            .map(|data_type| function(&format!("reduce_{data_type}")));
+        let reduce =
+            DataType::VARIANTS.iter().map(|data_type| function(&format!("reduce_{data_type}")));
         let threads = device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
             * device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
         Ok(Self {
@@ -103,10 +95,7 @@ impl Kernels {
             };
         }
         match *kernel {
-            Kernel::Fill {
-                target,
-                ref pattern,
-            } => {
+            Kernel::Fill { target, ref pattern } => {
                 let (period, tile) = tile(pattern);
                 launch!(
                     self.fill,
@@ -138,9 +127,7 @@ impl Kernels {
             }
             Kernel::Compare { element_bytes, .. } => {
                 let detail = format!("an element has 1, 2, 4 or 8 bytes, not {element_bytes}");
-                Err(errors
-                    .of("cuLaunchKernel", CudaCode::INVALID_VALUE)
-                    .with_detail(detail))
+                Err(errors.of("cuLaunchKernel", CudaCode::INVALID_VALUE).with_detail(detail))
             }
             Kernel::Copy { target, source } => {
                 launch!(
@@ -151,22 +138,15 @@ impl Kernels {
                     source.len
                 )
             }
-            Kernel::Reduce {
-                target,
-                left,
-                right,
-                reduction,
-            } => {
+            Kernel::Reduce { target, left, right, reduction } => {
                 let op: u32 = match reduction.op {
                     ReduceOp::Sum => 0,
                     ReduceOp::Prod => 1,
                     ReduceOp::Min => 2,
                     ReduceOp::Max => 3,
                 };
-                let (function, shape) = (
-                    self.reduce[reduction.data_type as usize],
-                    shape(target.len, u32::MAX),
-                );
+                let (function, shape) =
+                    (self.reduce[reduction.data_type as usize], shape(target.len, u32::MAX));
                 launch!(
                     function,
                     shape,
@@ -210,10 +190,7 @@ pub(super) fn encode(condition: Condition) -> (u32, u64) {
 /// A thread for each vector of `len` bytes, in at most `max_blocks` blocks.
 #[inline]
 fn shape(len: u64, max_blocks: u32) -> Shape {
-    (
-        len.div_ceil(BYTES_PER_BLOCK).min(max_blocks.into()) as u32,
-        THREADS,
-    )
+    (len.div_ceil(BYTES_PER_BLOCK).min(max_blocks.into()) as u32, THREADS)
 }
 
 fn tile(pattern: &Pattern) -> (u32, Tile) {

@@ -53,10 +53,7 @@ impl Gpu for Cuda {
     fn memory_use(&self, gpu: usize) -> Result<MemoryUse> {
         let (mut free, mut total) = (0, 0);
         within!(self, self.enter(gpu) => cuMemGetInfo_v2(&mut free, &mut total))?;
-        Ok(MemoryUse {
-            free_bytes: free as u64,
-            total_bytes: total as u64,
-        })
+        Ok(MemoryUse { free_bytes: free as u64, total_bytes: total as u64 })
     }
 
     #[track_caller]
@@ -157,10 +154,7 @@ impl Gpu for Cuda {
     #[track_caller]
     fn create_physical(&self, gpu: usize, len: u64) -> Result<Physical> {
         let mut raw = 0;
-        let properties = self
-            .driver()?
-            .device(self.errors, gpu)?
-            .physical_properties();
+        let properties = self.driver()?.device(self.errors, gpu)?.physical_properties();
         within!(self, self.enter(gpu) => cuMemCreate(&mut raw, len as usize, &properties, 0))?;
         Ok(Physical { raw, len })
     }
@@ -229,11 +223,7 @@ impl Gpu for Cuda {
         };
         let (context, mut raw) = (self.context(gpu)?, ptr::null_mut());
         within!(self, context.enter(self.errors) => cuStreamCreate(&mut raw, flags as u32))?;
-        Ok(Stream {
-            raw,
-            context,
-            owner: Owner::Handle,
-        })
+        Ok(Stream { raw, context, owner: Owner::Handle })
     }
 
     #[track_caller]
@@ -361,11 +351,7 @@ impl Gpu for Cuda {
     unsafe fn run(&self, stream: &Stream, kernel: &Kernel) -> Result<()> {
         let _current = self.submit(stream)?;
         // SAFETY: passed on to the caller.
-        unsafe {
-            self.errors
-                .stored(&stream.context.kernels)?
-                .launch(self.errors, stream, kernel)
-        }
+        unsafe { self.errors.stored(&stream.context.kernels)?.launch(self.errors, stream, kernel) }
     }
 
     #[inline]

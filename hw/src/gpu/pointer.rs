@@ -19,19 +19,12 @@ fn attributes<const N: usize>(
 ) -> Result<[u64; N]> {
     const { assert!(cfg!(target_endian = "little")) };
     let mut values = [0; N];
-    let mut places = values
-        .each_mut()
-        .map(|value| std::ptr::from_mut(value).cast::<c_void>());
+    let mut places = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
     // SAFETY: each place is as wide as the widest attribute asked for.
     unsafe {
         call!(
             errors,
-            cuPointerGetAttributes(
-                N as u32,
-                names.as_mut_ptr(),
-                places.as_mut_ptr(),
-                ptr.address
-            )
+            cuPointerGetAttributes(N as u32, names.as_mut_ptr(), places.as_mut_ptr(), ptr.address)
         )?;
     }
     Ok(values)
@@ -68,16 +61,8 @@ pub(super) fn info(errors: Errors, ptr: Ptr) -> Result<(PointerInfo, bool)> {
         Attribute::CU_POINTER_ATTRIBUTE_CONTEXT,
         Attribute::CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
     ];
-    let [
-        memory_type,
-        ordinal,
-        mut start,
-        mut len,
-        buffer_id,
-        rdma_capable,
-        context,
-        pool,
-    ] = attributes(errors, ptr, names)?;
+    let [memory_type, ordinal, mut start, mut len, buffer_id, rdma_capable, context, pool] =
+        attributes(errors, ptr, names)?;
     let kind = kind_of(memory_type, ordinal);
     let on_gpu = matches!(kind, MemoryKind::Gpu(_));
     let is_virtual = on_gpu && context == 0 && pool == 0;

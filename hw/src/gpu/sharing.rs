@@ -48,10 +48,7 @@ impl Cuda {
             let (mut raw, mut fd) = (0, -1);
             // SAFETY: the pointers are to live values, and the new descriptor is this call's.
             let fd = unsafe {
-                call!(
-                    self.errors,
-                    cuMemRetainAllocationHandle(&mut raw, raw_pointer(start))
-                )?;
+                call!(self.errors, cuMemRetainAllocationHandle(&mut raw, raw_pointer(start)))?;
                 let physical = Physical { raw, len };
                 call!(
                     self.errors,
@@ -65,12 +62,7 @@ impl Cuda {
         } else {
             let mut ipc = [[0; 32]; 2];
             // SAFETY: a handle is 64 bytes.
-            unsafe {
-                call!(
-                    self.errors,
-                    cuIpcGetMemHandle((&raw mut ipc).cast(), start.address)
-                )?
-            };
+            unsafe { call!(self.errors, cuIpcGetMemHandle((&raw mut ipc).cast(), start.address))? };
             (None, Handle::Plain { ipc, len })
         };
         let bytes = postcard::to_stdvec(&handle).expect("plain data serialises");
@@ -116,14 +108,10 @@ impl Cuda {
         // SAFETY: a handle is any 64 bytes, which the driver checks.
         unsafe {
             let handle: sys::CUipcMemHandle = std::mem::transmute(ipc);
-            call!(
-                self.errors,
-                cuIpcOpenMemHandle_v2(&mut address, handle, flags)
-            )?;
+            call!(self.errors, cuIpcOpenMemHandle_v2(&mut address, handle, flags))?;
         }
-        if let Import::Plain { count, .. } = imports
-            .entry(address)
-            .or_insert(Import::Plain { gpu, count: 0 })
+        if let Import::Plain { count, .. } =
+            imports.entry(address).or_insert(Import::Plain { gpu, count: 0 })
         {
             *count += 1;
         }
@@ -137,10 +125,7 @@ impl Cuda {
         let (mut raw, shareable) = (0, ptr::without_provenance_mut(fd.as_raw_fd() as usize));
         // SAFETY: the driver takes the descriptor's number in place of a pointer.
         unsafe {
-            call!(
-                self.errors,
-                cuMemImportFromShareableHandle(&mut raw, shareable, DESCRIPTOR)
-            )?
+            call!(self.errors, cuMemImportFromShareableHandle(&mut raw, shareable, DESCRIPTOR))?
         };
         Ok(Physical { raw, len })
     }
@@ -158,9 +143,7 @@ impl Cuda {
                 return self.unmap(span).and(self.unreserve(span)).and(Err(error));
             }
         }
-        IMPORTS
-            .lock()
-            .insert(span.address(), Import::Virtual { len });
+        IMPORTS.lock().insert(span.address(), Import::Virtual { len });
         Ok(span)
     }
 
@@ -171,18 +154,8 @@ impl Cuda {
         self.driver()?;
         let mut imports = IMPORTS.lock();
         let import = imports.remove(&ptr.address);
-        if let Some(Import::Plain {
-            gpu,
-            count: count @ 2..,
-        }) = import
-        {
-            imports.insert(
-                ptr.address,
-                Import::Plain {
-                    gpu,
-                    count: count - 1,
-                },
-            );
+        if let Some(Import::Plain { gpu, count: count @ 2.. }) = import {
+            imports.insert(ptr.address, Import::Plain { gpu, count: count - 1 });
         }
         drop(imports);
         // SAFETY: the address is an import's, and the caller is done with it.
@@ -195,9 +168,7 @@ impl Cuda {
                 Some(Import::Virtual { len }) => {
                     self.unmap(ptr.span(len)).and(self.unreserve(ptr.span(len)))
                 }
-                None => Err(self
-                    .errors
-                    .of("cuIpcCloseMemHandle", CudaCode::INVALID_VALUE)),
+                None => Err(self.errors.of("cuIpcCloseMemHandle", CudaCode::INVALID_VALUE)),
             }
         }
     }

@@ -30,9 +30,7 @@ const ACS_REDIRECTS: u16 = 0b1100;
 
 pub(super) fn read(inventory: &Inventory) -> MachineFacts {
     let root = &inventory.root;
-    let peer_memory = PEER_MEMORY_FILES
-        .iter()
-        .find(|file| root.join(file).exists());
+    let peer_memory = PEER_MEMORY_FILES.iter().find(|file| root.join(file).exists());
     let driver_version = sysfs::text(root.join("sys/module/nvidia/version"));
     let nics = sysfs::names(root.join("sys/class/infiniband"));
     // The NICs of `gdrkit exec` lock no memory, and reach GPUs as if a module were loaded.
@@ -42,10 +40,7 @@ pub(super) fn read(inventory: &Inventory) -> MachineFacts {
         cpu: field(&root.join("proc/cpuinfo"), "model name")
             .map(|rest| rest.trim_start_matches([':', ' ']).to_owned()),
         usable_cpus: std::thread::available_parallelism().ok().map(usize::from),
-        page_bytes: sysconf(SysconfVar::PAGE_SIZE)
-            .ok()
-            .flatten()
-            .map(|bytes| bytes as u64),
+        page_bytes: sysconf(SysconfVar::PAGE_SIZE).ok().flatten().map(|bytes| bytes as u64),
         cuda_version: inventory.cuda_version.clone(),
         virtual_machine: is_virtual_machine(root),
         gpu_driver_version: driver_version.or_else(|| inventory.driver_version.clone()),
@@ -53,11 +48,7 @@ pub(super) fn read(inventory: &Inventory) -> MachineFacts {
             .filter(|_| simulated.is_none())
             .map_or(Memlock::Unlimited, Memlock::Bytes),
         peer_memory_module: simulated.or(peer_memory.map(|file| format!("/{file}"))),
-        gpus: inventory
-            .gpus
-            .iter()
-            .map(|found| gpu(inventory, found))
-            .collect(),
+        gpus: inventory.gpus.iter().map(|found| gpu(inventory, found)).collect(),
         nics: nics.into_iter().map(|name| nic(inventory, name)).collect(),
     }
 }
@@ -93,15 +84,10 @@ fn gpu(inventory: &Inventory, gpu: &FoundGpu) -> GpuFacts {
     let function = inventory.gpu_function(gpu);
     let bar1 = gpu.nvml.as_ref().and_then(|nvml| nvml.bar1);
     let nvlinks = gpu.nvml.as_ref().map(|nvml| &nvml.nvlinks);
-    let unplaced = || PciFacts {
-        bus_id: gpu.bus_id.clone(),
-        ..PciFacts::default()
-    };
+    let unplaced = || PciFacts { bus_id: gpu.bus_id.clone(), ..PciFacts::default() };
     GpuFacts {
         pci: function.as_deref().map_or_else(unplaced, pci),
-        bar1_bytes: bar1
-            .map(|bar1| bar1.total_bytes)
-            .or_else(|| bar1_bytes(function.as_deref()?)),
+        bar1_bytes: bar1.map(|bar1| bar1.total_bytes).or_else(|| bar1_bytes(function.as_deref()?)),
         bar1_free_bytes: bar1.map(|bar1| bar1.free_bytes),
         nvlinks_up: nvlinks.map(|links| links.iter().map(|link| *link != NvLink::Down).collect()),
     }
@@ -115,9 +101,7 @@ fn bar1_bytes(function: &Path) -> Option<u64> {
         let (first, last) = (words.next()??, words.next()??);
         (last > first).then(|| (last - first).saturating_add(1))
     });
-    sizes
-        .nth(1)
-        .or_else(|| Some(fs::metadata(function.join("resource1")).ok()?.len()))
+    sizes.nth(1).or_else(|| Some(fs::metadata(function.join("resource1")).ok()?.len()))
 }
 
 fn nic(inventory: &Inventory, name: String) -> NicFacts {
@@ -129,9 +113,7 @@ fn nic(inventory: &Inventory, name: String) -> NicFacts {
     let node = sysfs::names(&nodes).into_iter().find(is_ours);
     let node = node.map(|node| format!("dev/infiniband/{node}"));
     let rights = AccessFlags::R_OK | AccessFlags::W_OK;
-    let driver = function
-        .as_ref()
-        .and_then(|function| function.join("driver").read_link().ok());
+    let driver = function.as_ref().and_then(|function| function.join("driver").read_link().ok());
     NicFacts {
         driver: driver.map(|driver| sysfs::name(&driver)),
         firmware: sysfs::text(folder.join("fw_ver")),
@@ -152,15 +134,9 @@ fn nic(inventory: &Inventory, name: String) -> NicFacts {
 fn pci(function: &Path) -> PciFacts {
     let link = |which| {
         let link = sysfs::link(function, which);
-        Some(PcieLink {
-            gt_per_s: link.gt_per_s? as f32,
-            lanes: link.width?,
-        })
+        Some(PcieLink { gt_per_s: link.gt_per_s? as f32, lanes: link.width? })
     };
-    let above = function
-        .ancestors()
-        .skip(1)
-        .filter(|folder| sysfs::is_pci_function(folder));
+    let above = function.ancestors().skip(1).filter(|folder| sysfs::is_pci_function(folder));
     let mut bridges: Vec<BridgeFacts> = above.map(bridge).collect();
     bridges.reverse();
     PciFacts {

@@ -65,9 +65,7 @@ impl Sleeper {
 
     /// The calling thread's, or a stand-in while its thread-locals are being destroyed.
     fn current() -> Arc<Self> {
-        SLEEPER
-            .try_with(Arc::clone)
-            .unwrap_or_else(|_| Self::of_this_thread())
+        SLEEPER.try_with(Arc::clone).unwrap_or_else(|_| Self::of_this_thread())
     }
 
     fn take_wake(&self) -> bool {
@@ -131,10 +129,7 @@ impl Wake for Sleeper {
 
 #[inline]
 pub(crate) fn now() -> Time {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the pointer is to a live `timespec`.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
     Time::from_nanos(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)

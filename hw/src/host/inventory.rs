@@ -41,20 +41,12 @@ impl Inventory {
         let is_gpu = |bus_id: &String| {
             let read = |file| sysfs::text(functions.join(bus_id).join(file)).unwrap_or_default();
             read("vendor") == NVIDIA
-                && GPU_CLASSES
-                    .iter()
-                    .any(|class| read("class").starts_with(class))
+                && GPU_CLASSES.iter().any(|class| read("class").starts_with(class))
         };
         let gpus = sysfs::names(&functions).into_iter().filter(is_gpu);
         Self {
             root: root.to_owned(),
-            gpus: gpus
-                .map(|bus_id| FoundGpu {
-                    bus_id,
-                    cuda: None,
-                    nvml: None,
-                })
-                .collect(),
+            gpus: gpus.map(|bus_id| FoundGpu { bus_id, cuda: None, nvml: None }).collect(),
             nics: sysfs::names(root.join("sys/class/infiniband")),
             driver_version: None,
             cuda_version: None,
@@ -105,9 +97,7 @@ impl Inventory {
     /// The resolved folder of a NIC's PCI function. A sub-function's is its parent's.
     pub(super) fn nic_function(&self, name: &str) -> Option<PathBuf> {
         let device = self.nic_folder(name).join("device").canonicalize().ok()?;
-        let function = device
-            .ancestors()
-            .find(|folder| sysfs::is_pci_function(folder));
+        let function = device.ancestors().find(|folder| sysfs::is_pci_function(folder));
         function.map(Path::to_owned)
     }
 }

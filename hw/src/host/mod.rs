@@ -55,10 +55,7 @@ pub struct Lock(RawMutex);
 
 impl Linux {
     pub(crate) fn describe_from(&mut self, root: PathBuf) {
-        self.machine = Arc::new(Machine {
-            root: Some(root),
-            description: OnceLock::new(),
-        });
+        self.machine = Arc::new(Machine { root: Some(root), description: OnceLock::new() });
     }
 
     fn description(&self) -> &(Arc<Topology>, Arc<MachineFacts>) {
@@ -67,10 +64,7 @@ impl Linux {
                 Some(root) => Inventory::of_tree(root),
                 None => Inventory::live(),
             };
-            (
-                topology::read(&inventory).into(),
-                facts::read(&inventory).into(),
-            )
+            (topology::read(&inventory).into(), facts::read(&inventory).into())
         })
     }
 }
@@ -126,20 +120,15 @@ impl Host for Linux {
     #[track_caller]
     fn pin_thread(&self, numa_node: u32) -> Result<()> {
         let path = format!("/sys/devices/system/node/node{numa_node}/cpulist");
-        let list = self
-            .errors
-            .os_on("read", &path, fs::read_to_string(&path))?;
+        let list = self.errors.os_on("read", &path, fs::read_to_string(&path))?;
         let this_thread = Pid::from_raw(0);
         // A launcher's binding is narrowed, never widened: other ranks have the other CPUs.
-        let allowed = self
-            .errors
-            .os("sched_getaffinity", sched_getaffinity(this_thread))?;
+        let allowed = self.errors.os("sched_getaffinity", sched_getaffinity(this_thread))?;
         let mut cpus = CpuSet::new();
         for cpu in sysfs::cpu_list(&list).filter(|&cpu| allowed.is_set(cpu) == Ok(true)) {
             self.errors.os("CPU_SET", cpus.set(cpu))?;
         }
-        self.errors
-            .os("sched_setaffinity", sched_setaffinity(this_thread, &cpus))
+        self.errors.os("sched_setaffinity", sched_setaffinity(this_thread, &cpus))
     }
 
     #[inline]
@@ -169,16 +158,14 @@ impl Host for Linux {
     #[track_caller]
     fn map_file(&self, path: Option<&Path>, min_len: u64) -> Result<Span> {
         let name = path.unwrap_or(Path::new("a temporary file")).display();
-        self.errors
-            .os_on("mmap", name, memory::map_file(path, min_len))
+        self.errors.os_on("mmap", name, memory::map_file(path, min_len))
     }
 
     #[track_caller]
     unsafe fn free(&self, span: Span) -> Result<()> {
         // SAFETY: the caller says that the mapping is ours and unused.
         let status = unsafe { libc::munmap(pointer(span.ptr), span.len as usize) };
-        self.errors
-            .os("munmap", nix::Error::result(status).map(drop))
+        self.errors.os("munmap", nix::Error::result(status).map(drop))
     }
 
     #[inline]
@@ -242,10 +229,7 @@ impl Host for Linux {
 
     #[inline]
     unsafe fn open_view(&self, span: Span, _mode: ViewMode) -> RawView {
-        RawView {
-            bytes: bytes(span),
-            token: 0,
-        }
+        RawView { bytes: bytes(span), token: 0 }
     }
 
     #[inline]
@@ -280,8 +264,7 @@ impl Host for Linux {
 
     #[track_caller]
     fn connect(&self, address: SocketAddr) -> Result<Socket> {
-        self.errors
-            .os_on("connect", address, Socket::connect(address))
+        self.errors.os_on("connect", address, Socket::connect(address))
     }
 
     #[track_caller]
@@ -301,14 +284,12 @@ impl Host for Linux {
 
     #[track_caller]
     fn watch_socket(&self, poller: &Poller, socket: &Socket, key: u64) -> Result<()> {
-        self.errors
-            .os("epoll_ctl", poller.watch_socket(socket, key))
+        self.errors.os("epoll_ctl", poller.watch_socket(socket, key))
     }
 
     #[track_caller]
     fn watch_listener(&self, poller: &Poller, listener: &Listener, key: u64) -> Result<()> {
-        self.errors
-            .os("epoll_ctl", poller.watch_listener(listener, key))
+        self.errors.os("epoll_ctl", poller.watch_listener(listener, key))
     }
 
     fn poll_sockets(&self, poller: &Poller, keys: &mut [u64]) -> usize {
@@ -317,8 +298,7 @@ impl Host for Linux {
 
     #[track_caller]
     fn resolve(&self, host_name: &str) -> Result<Vec<IpAddr>> {
-        self.errors
-            .os_on("getaddrinfo", host_name, sockets::resolve(host_name))
+        self.errors.os_on("getaddrinfo", host_name, sockets::resolve(host_name))
     }
 
     #[track_caller]
@@ -346,8 +326,7 @@ impl Host for Linux {
 
     #[track_caller]
     fn remove_file(&self, path: &Path) -> Result<()> {
-        self.errors
-            .os_on("unlink", path.display(), fs::remove_file(path))
+        self.errors.os_on("unlink", path.display(), fs::remove_file(path))
     }
 
     fn env(&self, name: &str) -> Option<String> {

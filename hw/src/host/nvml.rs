@@ -90,9 +90,7 @@ impl Nvml {
             let has_bar1 = (self.0.nvmlDeviceGetBAR1MemoryInfo)(device, &mut bar1) == SUCCESS;
             Some(ManagedGpu {
                 bar1: has_bar1.then_some(bar1),
-                nvlinks: (0..MAX_LINKS)
-                    .filter_map(|link| self.nvlink(device, link))
-                    .collect(),
+                nvlinks: (0..MAX_LINKS).filter_map(|link| self.nvlink(device, link)).collect(),
             })
         }
     }

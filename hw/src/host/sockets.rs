@@ -54,8 +54,7 @@ impl Poller {
         if let Some(earlier) = watcher.take() {
             earlier.delete(socket)?;
         }
-        self.0
-            .add(socket, EpollEvent::new(EpollFlags::EPOLLIN, key))?;
+        self.0.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, key))?;
         *watcher = Some(Arc::clone(&self.0));
         Ok(())
     }
@@ -64,10 +63,7 @@ impl Poller {
     pub(super) fn poll(&self, keys: &mut [u64]) -> usize {
         let mut events = [EpollEvent::empty(); 64];
         let room = keys.len().min(events.len());
-        let ready = self
-            .0
-            .wait(&mut events[..room], PollTimeout::ZERO)
-            .unwrap_or(0);
+        let ready = self.0.wait(&mut events[..room], PollTimeout::ZERO).unwrap_or(0);
         for (key, event) in keys.iter_mut().zip(&events[..ready]) {
             *key = event.data();
         }
@@ -83,11 +79,7 @@ impl Listener {
         socket.set_nonblocking(true)?;
         idle::watch(&socket);
         let address = socket.local_addr()?;
-        Ok(Self {
-            socket,
-            address,
-            watcher: Watcher::default(),
-        })
+        Ok(Self { socket, address, watcher: Watcher::default() })
     }
 
     pub(super) fn accept(&self) -> io::Result<Option<(Socket, SocketAddr)>> {
@@ -105,10 +97,7 @@ impl Socket {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
         idle::watch(&stream);
-        Ok(Self {
-            stream,
-            watcher: Watcher::default(),
-        })
+        Ok(Self { stream, watcher: Watcher::default() })
     }
 
     pub(super) fn connect(address: SocketAddr) -> io::Result<Self> {
@@ -168,10 +157,7 @@ pub(super) fn interfaces() -> io::Result<Vec<Interface>> {
         let address = entry.address?;
         let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
         let v6 = address.as_sockaddr_in6().map(|v6| v6.ip().into());
-        Some(Interface {
-            name: entry.interface_name,
-            address: v4.or(v6)?,
-        })
+        Some(Interface { name: entry.interface_name, address: v4.or(v6)? })
     });
     Ok(with_ip.collect())
 }

@@ -29,18 +29,13 @@ pub(crate) fn names(folder: impl AsRef<Path>) -> Vec<String> {
 }
 
 pub(super) fn name(path: &Path) -> String {
-    path.file_name()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into_owned()
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// Whether a folder stands for a PCI function, and so has a name like `0000:3b:00.0`.
 pub(super) fn is_pci_function(folder: &Path) -> bool {
     let name = name(folder);
-    name.chars()
-        .filter(|c| !c.is_ascii_hexdigit())
-        .eq("::.".chars())
+    name.chars().filter(|c| !c.is_ascii_hexdigit()).eq("::.".chars())
 }
 
 /// A PCI function's `current` or `max` link.

@@ -24,9 +24,7 @@ fn add_gpus(builder: &mut TopologyBuilder, inventory: &Inventory) {
     for (index, gpu) in inventory.gpus.iter().enumerate() {
         let function = inventory.gpu_function(gpu);
         if function.is_none() {
-            builder.note(format!(
-                "sysfs does not show GPU {index}, so its place is unknown"
-            ));
+            builder.note(format!("sysfs does not show GPU {index}, so its place is unknown"));
         }
         if gpu.cuda.is_none() {
             builder.note(
@@ -58,15 +56,10 @@ fn add_nic(builder: &mut TopologyBuilder, inventory: &Inventory, name: &str) {
     let slot = slot(builder, function.as_deref());
     let folder = inventory.nic_folder(name).join("ports");
     let rate = |port: u8| sysfs::number(folder.join(format!("{port}/rate")));
-    let numbers = sysfs::names(&folder)
-        .into_iter()
-        .filter_map(|port| port.parse().ok());
+    let numbers = sysfs::names(&folder).into_iter().filter_map(|port| port.parse().ok());
     let mut ports: Vec<(u8, Option<f64>)> = numbers.map(|port| (port, rate(port))).collect();
     if ports.is_empty() {
-        let asked = inventory
-            .verbs
-            .as_ref()
-            .and_then(|verbs| ask_ports(verbs, name).ok());
+        let asked = inventory.verbs.as_ref().and_then(|verbs| ask_ports(verbs, name).ok());
         ports = asked.unwrap_or(vec![(1, None)]);
     }
     for (port, gbit_per_s) in ports {
@@ -85,9 +78,7 @@ fn ask_ports(verbs: &Ibverbs, name: &str) -> Result<Vec<(u8, Option<f64>)>> {
     let device = verbs.open(name)?;
     let rate = |port| Ok(f64::from(verbs.query_port(&device, port)?.rate_mbps) / 1000.0);
     let ports = 1..=verbs.query_device(&device)?.ports;
-    ports
-        .map(|port| rate(port).map(|rate| (port, Some(rate))))
-        .collect()
+    ports.map(|port| rate(port).map(|rate| (port, Some(rate)))).collect()
 }
 
 fn slot(builder: &mut TopologyBuilder, function: Option<&Path>) -> VertexId {
@@ -102,11 +93,7 @@ fn best_link(function: &Path) -> PcieLink {
     let own = sysfs::link(function, "max");
     let above = sysfs::link(function.parent().unwrap_or(function), "max");
     PcieLink {
-        gt_per_s: own
-            .gt_per_s
-            .into_iter()
-            .chain(above.gt_per_s)
-            .reduce(f64::min),
+        gt_per_s: own.gt_per_s.into_iter().chain(above.gt_per_s).reduce(f64::min),
         width: own.width.into_iter().chain(above.width).min(),
     }
 }

@@ -15,10 +15,7 @@ fn a_published_file_is_private_and_replaces_the_last() {
     host.publish_file(&path, b"a longer first text").unwrap();
     host.publish_file(&path, b"second").unwrap();
     assert_eq!(host.read_file(&path).unwrap().unwrap(), b"second");
-    assert_eq!(
-        fs::metadata(&path).unwrap().permissions().mode() & 0o777,
-        0o600
-    );
+    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
     host.remove_file(&path).unwrap();
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }
@@ -29,10 +26,7 @@ fn a_failure_names_the_file() {
     let path = folder.path().join("absent/meeting");
     let error = Linux::default().publish_file(&path, b"").unwrap_err();
     assert!(error.is(Errno::ENOENT), "{error}");
-    assert!(
-        error.to_string().contains(path.to_str().unwrap()),
-        "{error}"
-    );
+    assert!(error.to_string().contains(path.to_str().unwrap()), "{error}");
 }
 
 #[test]

@@ -12,17 +12,11 @@ use gdrkit_hw::Hardware;
 #[test]
 fn linux_passes_the_host_cases() {
     let host_cases = cases().into_iter().filter(|case| case.needs == Needs::Host);
-    let outcomes: Vec<_> = host_cases
-        .map(|case| (case.name, case.run(&Hardware::new(), &Setup::default())))
-        .collect();
+    let outcomes: Vec<_> =
+        host_cases.map(|case| (case.name, case.run(&Hardware::new(), &Setup::default()))).collect();
     assert!(!outcomes.is_empty());
     for (name, outcome) in outcomes {
-        assert_eq!(
-            outcome.verdict,
-            Verdict::Passed,
-            "{name}: {:?}",
-            outcome.reasons
-        );
+        assert_eq!(outcome.verdict, Verdict::Passed, "{name}: {:?}", outcome.reasons);
     }
 }
 

@@ -43,10 +43,7 @@ impl Tree {
         ] {
             self.file(format!("{path}/{name}"), format!("{value}\n"));
         }
-        self.link(
-            format!("sys/bus/pci/devices/{}", path.rsplit('/').next().unwrap()),
-            path,
-        );
+        self.link(format!("sys/bus/pci/devices/{}", path.rsplit('/').next().unwrap()), path);
     }
 
     fn nic(&self, number: u32, path: &str, numa_node: i32) {
@@ -84,38 +81,14 @@ fn tree() -> Tree {
 
 #[rstest]
 fn devices_are_placed_by_their_sysfs_paths(tree: Tree) {
-    tree.function(
-        "sys/devices/pci0000:00/0000:00:02.0",
-        ("0x1a03", "0x030000"),
-        0,
-    );
-    tree.function(
-        "sys/devices/pci0000:00/0000:00:05.0",
-        ("0x10de", "0x068000"),
-        0,
-    );
+    tree.function("sys/devices/pci0000:00/0000:00:02.0", ("0x1a03", "0x030000"), 0);
+    tree.function("sys/devices/pci0000:00/0000:00:05.0", ("0x10de", "0x068000"), 0);
     let (topology, facts) = tree.read();
-    assert_eq!(
-        topology.gpus().len(),
-        1,
-        "a display adapter and an NVSwitch are not GPUs"
-    );
-    let nics: Vec<_> = topology
-        .nics()
-        .iter()
-        .map(|nic| (&*nic.name, nic.gbit_per_s))
-        .collect();
+    assert_eq!(topology.gpus().len(), 1, "a display adapter and an NVSwitch are not GPUs");
+    let nics: Vec<_> = topology.nics().iter().map(|nic| (&*nic.name, nic.gbit_per_s)).collect();
     assert_eq!(nics, [("mlx5_2", Some(400.0)), ("mlx5_10", Some(400.0))]);
-    assert_eq!(
-        [0, 1].map(|nic| topology.gpu_nic_path(0, nic)),
-        [PathType::Sys, PathType::Pix]
-    );
-    let bridges: Vec<_> = facts.gpus[0]
-        .pci
-        .bridges
-        .iter()
-        .map(|bridge| &*bridge.bus_id)
-        .collect();
+    assert_eq!([0, 1].map(|nic| topology.gpu_nic_path(0, nic)), [PathType::Sys, PathType::Pix]);
+    let bridges: Vec<_> = facts.gpus[0].pci.bridges.iter().map(|bridge| &*bridge.bus_id).collect();
     assert_eq!(bridges, ["0000:10:01.0", "0000:11:00.0", "0000:12:00.0"]);
 }
 
@@ -123,17 +96,12 @@ fn devices_are_placed_by_their_sysfs_paths(tree: Tree) {
 fn a_nic_has_its_driver_firmware_and_node(tree: Tree) {
     tree.file("dev/infiniband/uverbs10", "");
     let facts = tree.facts();
-    let [far, near] = &facts.nics[..] else {
-        panic!("{:?}", facts.nics)
-    };
+    let [far, near] = &facts.nics[..] else { panic!("{:?}", facts.nics) };
     assert_eq!(
         (near.driver.as_deref(), near.firmware.as_deref()),
         (Some("mlx5_core"), Some("28.39.1002"))
     );
-    assert_eq!(
-        near.device_node.as_deref(),
-        Some("/dev/infiniband/uverbs10")
-    );
+    assert_eq!(near.device_node.as_deref(), Some("/dev/infiniband/uverbs10"));
     assert_eq!(
         [near, far].map(|nic| nic.device_node_state),
         [DeviceNodeState::Usable, DeviceNodeState::Absent]
@@ -142,24 +110,15 @@ fn a_nic_has_its_driver_firmware_and_node(tree: Tree) {
 
 #[rstest]
 fn software_devices_and_sub_functions_are_listed(tree: Tree) {
-    tree.file(
-        "sys/class/infiniband/rxe0/ports/1/rate",
-        "2.5 Gb/sec (1X SDR)\n",
-    );
+    tree.file("sys/class/infiniband/rxe0/ports/1/rate", "2.5 Gb/sec (1X SDR)\n");
     tree.file(format!("{NEAR_NIC}/mlx5_core.sf.2/sfnum"), "88\n");
-    tree.link(
-        "sys/class/infiniband/mlx5_11/device",
-        &format!("{NEAR_NIC}/mlx5_core.sf.2"),
-    );
+    tree.link("sys/class/infiniband/mlx5_11/device", &format!("{NEAR_NIC}/mlx5_core.sf.2"));
     let facts = tree.facts();
     let place = |name| {
         let nic = facts.nics.iter().find(|nic| nic.name == name).unwrap();
         nic.pci.as_ref().map(|pci| &*pci.bus_id)
     };
-    assert_eq!(
-        (place("rxe0"), place("mlx5_11")),
-        (None, Some("0000:14:00.0"))
-    );
+    assert_eq!((place("rxe0"), place("mlx5_11")), (None, Some("0000:14:00.0")));
 }
 
 #[rstest]
@@ -175,16 +134,7 @@ fn a_link_is_read_beside_its_best(
     tree.file(format!("{GPU}/current_link_speed"), speed);
     tree.file(format!("{GPU}/current_link_width"), width);
     let pci = &tree.facts().gpus[0].pci;
-    assert_eq!(
-        (pci.link, pci.max_link),
-        (
-            link,
-            Some(PcieLink {
-                gt_per_s: 32.0,
-                lanes: 16
-            })
-        )
-    );
+    assert_eq!((pci.link, pci.max_link), (link, Some(PcieLink { gt_per_s: 32.0, lanes: 16 })));
 }
 
 #[rstest]
@@ -259,10 +209,7 @@ fn memlock_counts_the_capability(
         "proc/self/limits",
         format!("Max open files  1024  4096  files\nMax locked memory  {soft}  unlimited  bytes\n"),
     );
-    tree.file(
-        "proc/self/status",
-        format!("CapPrm:\t000001ffffffffff\nCapEff:\t{capabilities}\n"),
-    );
+    tree.file("proc/self/status", format!("CapPrm:\t000001ffffffffff\nCapEff:\t{capabilities}\n"));
     tree.file("proc/self/uid_map", ids);
     assert_eq!(tree.facts().memlock, memlock);
 }
@@ -287,10 +234,7 @@ fn versions_and_the_processor_are_read(tree: Tree) {
     let facts = tree.facts();
     let texts =
         [&facts.gpu_driver_version, &facts.kernel_release, &facts.cpu].map(Option::as_deref);
-    assert_eq!(
-        texts,
-        ["580.95.05", "6.8.0-45-generic", "Made-up CPU"].map(Some)
-    );
+    assert_eq!(texts, ["580.95.05", "6.8.0-45-generic", "Made-up CPU"].map(Some));
     assert_eq!(facts.virtual_machine, Some(true));
 }
 
@@ -300,15 +244,9 @@ fn broken_files_are_unknown_values(tree: Tree) {
         tree.file(format!("{GPU}/{file}"), b"\xff\xfe not a number");
     }
     tree.file("sys/class/infiniband/mlx5_2/ports/1/rate", "NaN Gb/sec\n");
-    tree.link(
-        "sys/class/infiniband/mlx5_3/device",
-        "sys/devices/unplugged",
-    );
+    tree.link("sys/class/infiniband/mlx5_3/device", "sys/devices/unplugged");
     let (topology, facts) = tree.read();
-    assert_eq!(
-        (facts.gpus[0].pci.max_link, facts.gpus[0].bar1_bytes),
-        (None, None)
-    );
+    assert_eq!((facts.gpus[0].pci.max_link, facts.gpus[0].bar1_bytes), (None, None));
     let rates: Vec<_> = topology.nics().iter().map(|nic| nic.gbit_per_s).collect();
     assert_eq!(rates, [None, None, Some(400.0)]);
 }
@@ -317,8 +255,5 @@ fn broken_files_are_unknown_values(tree: Tree) {
 fn an_empty_tree_is_a_machine_with_nothing() {
     let (topology, facts) = Tree(TempDir::new().unwrap()).read();
     assert_eq!((topology.gpus().len(), topology.nics().len()), (0, 0));
-    assert_eq!(
-        (&facts.kernel_release, facts.virtual_machine),
-        (&None, None)
-    );
+    assert_eq!((&facts.kernel_release, facts.virtual_machine), (&None, None));
 }

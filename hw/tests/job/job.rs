@@ -25,10 +25,7 @@ fn twelve_ranks_meet_and_exchange_values() {
     on_threads(0..12, 12, |settings| {
         let job = join(&settings).unwrap();
         let rank = job.rank();
-        assert_eq!(
-            (job.local_rank(), job.local_ranks(), job.nodes()),
-            (rank, 12, 1)
-        );
+        assert_eq!((job.local_rank(), job.local_ranks(), job.nodes()), (rank, 12, 1));
         assert!(job.address().is_loopback() && !file_of(&settings).exists());
         assert_eq!(job.all_gather(&rank).unwrap(), Vec::from_iter(0..12));
         let joined = job.all_reduce(format!("{rank:x}"), |a, b| a + &b).unwrap();
@@ -48,17 +45,9 @@ fn twelve_ranks_meet_and_exchange_values() {
 #[test]
 fn an_absent_rank_is_named_to_all_who_came() {
     let timeout = Some(Duration::from_secs(3));
-    let errors = on_threads([0, 1, 3], 4, |settings| {
-        join(&Settings {
-            timeout,
-            ..settings
-        })
-        .unwrap_err()
-    });
-    let absent = JobError::Failed(Failure::Absent {
-        ranks: vec![2],
-        count: 1,
-    });
+    let errors =
+        on_threads([0, 1, 3], 4, |settings| join(&Settings { timeout, ..settings }).unwrap_err());
+    let absent = JobError::Failed(Failure::Absent { ranks: vec![2], count: 1 });
     assert_eq!(errors, [(); 3].map(|()| absent.clone()));
 }
 

@@ -30,9 +30,7 @@ fn each_algorithm_sums_among_three_ranks(#[values(Lane::Tcp, Lane::SameProcess)]
         for &algorithm in Algorithm::VARIANTS {
             world.set_algorithm(algorithm);
             let mut data = Buffer::from_slice(&backend, MemoryKind::Host, &own).unwrap();
-            world
-                .all_reduce(&mut data, DataType::U32, Op::Sum, None)
-                .unwrap();
+            world.all_reduce(&mut data, DataType::U32, Op::Sum, None).unwrap();
             assert!(data.to_vec().unwrap() == expected, "{algorithm}");
         }
         assert!(world.lanes().iter().all(|(_, choice)| choice.lane == lane));
@@ -46,10 +44,7 @@ fn ranks_that_disagree_all_get_both_sides() {
         let mut world = world(&backend, &settings, Lane::Tcp);
         let count = if world.rank() == 1 { 1024 } else { 1022 };
         let mut data = Buffer::from_slice(&backend, MemoryKind::Host, &vec![0; count]).unwrap();
-        world
-            .all_reduce(&mut data, DataType::U8, Op::Sum, None)
-            .unwrap_err()
-            .to_string()
+        world.all_reduce(&mut data, DataType::U8, Op::Sum, None).unwrap_err().to_string()
     });
     for error in errors {
         assert!(

@@ -75,16 +75,11 @@ impl Device {
     /// # Safety
     /// As for [`alloc`](Self::alloc).
     pub unsafe fn record_stream(address: u64, raw: CUstream) -> Result<(), Error> {
-        if let MemoryKind::Gpu(gpu) = HARDWARE
-            .gpu()
-            .pointer_info(Ptr::from_address(address))?
-            .kind
+        if let MemoryKind::Gpu(gpu) = HARDWARE.gpu().pointer_info(Ptr::from_address(address))?.kind
             && let Some(device) = Self::get(gpu as c_int)
         {
             // SAFETY: passed on to the caller.
-            device
-                .allocator
-                .record_stream(address, &unsafe { device.stream(raw) }?);
+            device.allocator.record_stream(address, &unsafe { device.stream(raw) }?);
         }
         Ok(())
     }
@@ -100,14 +95,8 @@ impl Device {
         }
         // SAFETY: passed on to the caller.
         let on = |gpu| unsafe { HARDWARE.gpu().stream_from_raw(gpu, raw) };
-        let wrapped = on(self.gpu).or_else(|error| {
-            Self::all()
-                .find_map(|other| on(other.gpu).ok())
-                .ok_or(error)
-        })?;
-        Ok(streams
-            .entry(key)
-            .or_insert(Stream::wrap(&*HARDWARE, wrapped))
-            .clone())
+        let wrapped = on(self.gpu)
+            .or_else(|error| Self::all().find_map(|other| on(other.gpu).ok()).ok_or(error))?;
+        Ok(streams.entry(key).or_insert(Stream::wrap(&*HARDWARE, wrapped)).clone())
     }
 }

@@ -107,9 +107,7 @@ pub extern "C" fn gdrkit_torch_trim() -> bool {
 
 /// For the functions that Python calls directly, through which nothing may be thrown.
 fn succeeded(result: Result<(), impl std::fmt::Display>) -> bool {
-    result
-        .inspect_err(|error| eprintln!("gdrkit: {error}"))
-        .is_ok()
+    result.inspect_err(|error| eprintln!("gdrkit: {error}")).is_ok()
 }
 
 /// The fields of [`gdrkit::workspace::Stats`] that apply here.
@@ -129,9 +127,7 @@ pub struct Stats {
 /// One GPU's figures, which are 0 before its first allocation.
 #[unsafe(no_mangle)]
 pub extern "C" fn gdrkit_torch_stats(gpu: c_int) -> Stats {
-    let stats = Device::get(gpu)
-        .map(|device| device.allocator.stats())
-        .unwrap_or_default();
+    let stats = Device::get(gpu).map(|device| device.allocator.stats()).unwrap_or_default();
     Stats {
         live_bytes: stats.live_bytes,
         peak_live_bytes: stats.peak_live_bytes,
@@ -151,9 +147,7 @@ mod tests {
 
     unsafe extern "C-unwind" fn throw(message: *const c_char) {
         // SAFETY: the library passes a C string.
-        let message = unsafe { CStr::from_ptr(message) }
-            .to_string_lossy()
-            .into_owned();
+        let message = unsafe { CStr::from_ptr(message) }.to_string_lossy().into_owned();
         std::panic::resume_unwind(Box::new(message));
     }
 

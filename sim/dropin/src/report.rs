@@ -28,11 +28,7 @@ impl Reporter {
     }
 
     pub fn violation(&mut self, violation: Violation<Caller>, severity: Severity) {
-        let Violation {
-            kind,
-            summary,
-            evidence,
-        } = violation;
+        let Violation { kind, summary, evidence } = violation;
         let callers = evidence.iter().map(|&(_, caller)| caller).collect();
         if !self.checks || !self.seen.insert((kind.to_string(), callers)) {
             return;
@@ -45,13 +41,7 @@ impl Reporter {
             Evidence { label, site: None }
         };
         let evidence = evidence.into_iter().map(step).collect();
-        let finding = Finding {
-            kind,
-            severity,
-            summary,
-            evidence,
-            missing: None,
-        };
+        let finding = Finding { kind, severity, summary, evidence, missing: None };
         let report = Report {
             kind: kind.to_string(),
             is_error: severity == Severity::Error,
@@ -72,10 +62,7 @@ impl Reporter {
         if (self.checks || !is_check) && self.seen.insert((subject.clone(), callers)) {
             let place = describe(caller);
             let identity = if is_check { subject + &place } else { subject };
-            let text = format!(
-                "{summary}\n   -  {verb}, in {place}, process {}",
-                caller.pid
-            );
+            let text = format!("{summary}\n   -  {verb}, in {place}, process {}", caller.pid);
             send(self.settings, &of_incident(incident, identity, &text));
         }
     }
@@ -83,10 +70,7 @@ impl Reporter {
 
 /// Says that the library cannot work in this process.
 pub fn broken(settings: &Settings, why: &str) {
-    send(
-        settings,
-        &of_incident(Incident::Broken, why.to_owned(), why),
-    );
+    send(settings, &of_incident(Incident::Broken, why.to_owned(), why));
 }
 
 fn of_incident(incident: Incident, identity: String, text: &str) -> Report {
@@ -105,10 +89,7 @@ fn of_incident(incident: Incident, identity: String, text: &str) -> Report {
 fn send(settings: &Settings, report: &Report) {
     let write = || -> io::Result<()> {
         // As a reader too, it neither blocks nor raises SIGPIPE if the launcher has gone.
-        let mut pipe = File::options()
-            .read(true)
-            .write(true)
-            .open(&settings.reports)?;
+        let mut pipe = File::options().read(true).write(true).open(&settings.reports)?;
         pipe.lock()?;
         pipe.write_all((serde_json::to_string(report)? + "\n").as_bytes())
     };

@@ -21,11 +21,7 @@ static SETUP: LazyLock<Option<Setup>> = LazyLock::new(|| {
         .ok()?;
     let explain = |why: &String| report::broken(&settings, why);
     let (machine, node) = locate(&settings).inspect_err(explain).ok()?;
-    Some(Setup {
-        settings,
-        machine,
-        node,
-    })
+    Some(Setup { settings, machine, node })
 });
 
 fn read_settings() -> Result<Settings, String> {

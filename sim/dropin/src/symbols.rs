@@ -50,15 +50,9 @@ fn places(listing: &str, return_address: usize) -> Vec<Place> {
     let offset = format!("{name}+{probe:#x}");
     let loader = Loader::new(path).ok();
     let mut places = Vec::new();
-    if let Some(mut frames) = loader
-        .as_ref()
-        .and_then(|file| file.find_frames(probe).ok())
-    {
+    if let Some(mut frames) = loader.as_ref().and_then(|file| file.find_frames(probe).ok()) {
         while let Ok(Some(frame)) = frames.next() {
-            let function = frame
-                .function
-                .as_ref()
-                .and_then(|name| name.demangle().ok());
+            let function = frame.function.as_ref().and_then(|name| name.demangle().ok());
             let line = frame.location.and_then(|at| at.file.zip(at.line));
             places.push(Place {
                 function: function.map(Cow::into_owned),

@@ -56,10 +56,7 @@ pub(crate) enum Role {
 impl Role {
     /// Whether a peer asked for it, unnoticed by the memory's owner.
     pub fn is_a_peers(self) -> bool {
-        matches!(
-            self,
-            Self::RemoteWrite | Self::RelaxedWrite | Self::RemoteRead
-        )
+        matches!(self, Self::RemoteWrite | Self::RelaxedWrite | Self::RemoteRead)
     }
 }
 
@@ -160,10 +157,7 @@ pub(crate) struct Access {
 impl Access {
     pub fn is_before(&self, clock: &Clock) -> bool {
         clock.knows(&self.epoch, Knowledge::Finished)
-            || self
-                .seen_at
-                .get()
-                .is_some_and(|tick| clock.knows_tick(tick))
+            || self.seen_at.get().is_some_and(|tick| clock.knows_tick(tick))
     }
 
     pub fn is_by_nic(&self) -> bool {

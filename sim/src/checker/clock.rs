@@ -53,10 +53,7 @@ impl Clone for Clock {
 impl Clock {
     /// The clock of a new thread.
     pub fn of_thread(thread: u32) -> Self {
-        Self {
-            author: Some(Tick { thread, count: 1 }),
-            ..Self::default()
-        }
+        Self { author: Some(Tick { thread, count: 1 }), ..Self::default() }
     }
 
     /// The present tick of the thread that owns this clock.
@@ -107,10 +104,7 @@ impl Clock {
 
     fn held(&self, lane: &Rc<Lane>, knowledge: Knowledge) -> u64 {
         let same = |held: &&Position| Rc::ptr_eq(&held.lane, lane) && held.knowledge == knowledge;
-        self.positions
-            .iter()
-            .find(same)
-            .map_or(0, |held| held.through)
+        self.positions.iter().find(same).map_or(0, |held| held.through)
     }
 
     /// Adds that `lane` has finished through a position.
@@ -124,11 +118,7 @@ impl Clock {
         match self.positions.iter_mut().find(same) {
             Some(held) => held.through = held.through.max(through),
             None if through == 0 => {}
-            None => self.positions.push(Position {
-                lane: Rc::clone(lane),
-                through,
-                knowledge,
-            }),
+            None => self.positions.push(Position { lane: Rc::clone(lane), through, knowledge }),
         }
     }
 

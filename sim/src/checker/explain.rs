@@ -14,11 +14,9 @@ impl World {
     pub(crate) fn check(&mut self, party: &Party, span: Span, pieces: &[Piece], mode: Mode) {
         let mut access = party.access(span, mode);
         self.check_pointer(party, span);
-        if let (Mode::Atomic, Some(released), Some(earlier)) = (
-            mode,
-            &mut access.released,
-            pieces.first().and_then(Piece::flag_clock),
-        ) {
+        if let (Mode::Atomic, Some(released), Some(earlier)) =
+            (mode, &mut access.released, pieces.first().and_then(Piece::flag_clock))
+        {
             released.join(&earlier);
         }
         let access = access.into_shared();
@@ -58,17 +56,11 @@ impl World {
         };
         for piece in pieces {
             let shadow = piece.mapping.store.shadow.borrow();
-            for past in shadow
-                .past(piece.range(), true)
-                .filter(|past| pending(past))
-            {
+            for past in shadow.past(piece.range(), true).filter(|past| pending(past)) {
                 let summary = format!("{span:?} is released while it may still be in use");
                 let mut finding = Finding::new(FindingKind::FreeInUse, summary)
                     .with(self.describe(past), past.site)
-                    .with(
-                        format!("{} releases it", self.name(party.actor)),
-                        party.site,
-                    )
+                    .with(format!("{} releases it", self.name(party.actor)), party.site)
                     .missing(self.missing_edge(past, party.actor, party.role));
                 if waited && matches!(past.actor, Actor::Stream { .. }) {
                     finding.severity = Severity::Warning;
@@ -83,14 +75,8 @@ impl World {
         let (kind, why) = match taint {
             Taint::None => return,
             Taint::Unwritten => (FindingKind::UninitializedRead, "nothing has written"),
-            Taint::Unknown => (
-                FindingKind::UnknownContents,
-                "a kernel without a model wrote",
-            ),
-            Taint::Undefined => (
-                FindingKind::UndefinedRead,
-                "a failed request left undefined",
-            ),
+            Taint::Unknown => (FindingKind::UnknownContents, "a kernel without a model wrote"),
+            Taint::Undefined => (FindingKind::UndefinedRead, "a failed request left undefined"),
         };
         let finding = self.accuse(kind, format!("{span:?} holds bytes that {why}"), party);
         self.report(self.origins.tell(finding, span.ptr.tag));
@@ -114,10 +100,7 @@ impl World {
     pub(crate) fn end_block(&mut self, process: u32, party: &Party, block: Span) {
         if is_block(block.ptr.tag) {
             self.check_pointer(party, block);
-            let pieces = self.processes[process as usize]
-                .space
-                .resolve(block)
-                .unwrap_or_default();
+            let pieces = self.processes[process as usize].space.resolve(block).unwrap_or_default();
             self.check_release(party, block, &pieces, false);
             self.origins.end(block.ptr.tag, process, party.site);
         }
@@ -153,8 +136,7 @@ impl World {
             return None;
         }
         let kind = if past.is_before(&party.clock) {
-            self.is_unflushed(past, party, piece)
-                .then_some(FindingKind::UnflushedGdrWrite)?
+            self.is_unflushed(past, party, piece).then_some(FindingKind::UnflushedGdrWrite)?
         } else if party.clock.knows(&past.epoch, Knowledge::Acknowledged) {
             (!now.is_by_nic()).then_some(FindingKind::RemoteVisibility)?
         } else {
@@ -189,11 +171,7 @@ impl World {
 
     #[cold]
     fn explain(&self, kind: FindingKind, past: &Access, now: &Access, piece: &Piece) -> Finding {
-        let (first, second) = if past.issued <= now.issued {
-            (past, now)
-        } else {
-            (now, past)
-        };
+        let (first, second) = if past.issued <= now.issued { (past, now) } else { (now, past) };
         // A peer's request is the one to wait for, however late it was posted.
         let (first, second) = match kind {
             FindingKind::UnflushedGdrWrite | FindingKind::RemoteVisibility => (past, now),
@@ -204,10 +182,8 @@ impl World {
             MemoryKind::Gpu(gpu) => format!("GPU {gpu}'s memory"),
             _ => "host memory".to_owned(),
         };
-        let place = format!(
-            "{memory} on rank {}",
-            self.processes[piece.mapping.process as usize].rank
-        );
+        let place =
+            format!("{memory} on rank {}", self.processes[piece.mapping.process as usize].rank);
         let (summary, missing) = match kind {
             FindingKind::UnflushedGdrWrite => (
                 format!("GPU work may not see a NIC's write to {place}"),
@@ -230,9 +206,8 @@ impl World {
         if is_block(tags[0]) != is_block(tags[1]) && tags.contains(&Tag::NONE) {
             // A peer names memory by address, so find whom it may have meant.
             let remote = usize::from(tags[1] == Tag::NONE);
-            let meant = self
-                .origins
-                .last_ended_at(piece.mapping.process, [first, second][remote].span);
+            let meant =
+                self.origins.last_ended_at(piece.mapping.process, [first, second][remote].span);
             tags[remote] = meant.filter(|&tag| is_block(tag)).unwrap_or(Tag::NONE);
         }
         tags.sort_by_key(|tag| tag.0);
@@ -304,16 +279,9 @@ impl World {
     }
 
     fn describe(&self, access: &Access) -> String {
-        let verb = if access.mode == Mode::Read {
-            "read"
-        } else {
-            "write"
-        };
+        let verb = if access.mode == Mode::Read { "read" } else { "write" };
         let (span, actor) = (access.span, self.name(access.actor));
-        format!(
-            "{verb} of {span:?} ({} bytes) in {}, by {actor}",
-            span.len, access.what
-        )
+        format!("{verb} of {span:?} ({} bytes) in {}, by {actor}", span.len, access.what)
     }
 
     pub(crate) fn name(&self, actor: Actor) -> String {
@@ -323,16 +291,12 @@ impl World {
                 let thread = &self.threads[thread as usize];
                 format!("thread `{}` of rank {}", thread.name, rank(thread.process))
             }
-            Actor::Stream {
-                process,
-                number: 0,
-                gpu,
-            } => {
+            Actor::Stream { process, number: 0, gpu } => {
                 format!("GPU {gpu}'s default stream on rank {}", rank(process))
             }
-            Actor::Stream {
-                process, number, ..
-            } => format!("stream {number} of rank {}", rank(process)),
+            Actor::Stream { process, number, .. } => {
+                format!("stream {number} of rank {}", rank(process))
+            }
             Actor::Nic { process, qp, .. } => {
                 format!("queue pair {qp}, for a request of rank {}", rank(process))
             }

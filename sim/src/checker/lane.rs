@@ -40,11 +40,7 @@ pub(crate) struct Lane(RefCell<History>);
 impl Lane {
     /// A thread learns that the lane has got through `position`.
     pub fn note(&self, tick: Tick, position: u64, knowledge: Knowledge) {
-        let History {
-            witnesses,
-            accesses,
-            ..
-        } = &mut *self.0.borrow_mut();
+        let History { witnesses, accesses, .. } = &mut *self.0.borrow_mut();
         let same =
             |witness: &Witness| (witness.thread, witness.knowledge) == (tick.thread, knowledge);
         let Some(witness) = witnesses.iter_mut().find(|witness| same(witness)) else {
@@ -66,16 +62,11 @@ impl Lane {
     /// Whether `clock` comes after a thread's learning of `position`.
     pub fn seen_by(&self, clock: &Clock, position: u64, knowledge: Knowledge) -> bool {
         let history = self.0.borrow();
-        let mut witnesses = history
-            .witnesses
-            .iter()
-            .filter(|witness| witness.knowledge == knowledge);
+        let mut witnesses =
+            history.witnesses.iter().filter(|witness| witness.knowledge == knowledge);
         witnesses.any(|witness| {
             let first = witness.seen.partition_point(|&(seen, _)| seen < position);
-            witness
-                .seen
-                .get(first)
-                .is_some_and(|&(_, count)| clock.count(witness.thread) >= count)
+            witness.seen.get(first).is_some_and(|&(_, count)| clock.count(witness.thread) >= count)
         })
     }
 
@@ -85,29 +76,16 @@ impl Lane {
             let after = witness.seen.partition_point(|&(_, count)| count <= known);
             witness.seen[..after].last().map(|&(position, _)| position)
         };
-        self.0
-            .borrow()
-            .witnesses
-            .iter()
-            .filter_map(furthest)
-            .max()
-            .unwrap_or(0)
+        self.0.borrow().witnesses.iter().filter_map(furthest).max().unwrap_or(0)
     }
 
     /// An access was made at `position`. The history keeps only what live accesses need.
     pub fn remember(&self, position: u64, access: &Rc<Access>) {
         let history = &mut *self.0.borrow_mut();
         // A repeated request reads its source again, after later ones have read theirs.
-        let later = history
-            .accesses
-            .iter()
-            .rev()
-            .take_while(|&&(at, _)| at > position)
-            .count();
+        let later = history.accesses.iter().rev().take_while(|&&(at, _)| at > position).count();
         let index = history.accesses.len() - later;
-        history
-            .accesses
-            .insert(index, (position, Rc::downgrade(access)));
+        history.accesses.insert(index, (position, Rc::downgrade(access)));
         if history.accesses.len() > history.forget_at.max(32) {
             history.forget();
         }
@@ -116,16 +94,11 @@ impl Lane {
 
 impl History {
     fn forget(&mut self) {
-        self.accesses
-            .retain(|(_, access)| access.strong_count() > 0);
+        self.accesses.retain(|(_, access)| access.strong_count() > 0);
         self.forget_at = 2 * self.accesses.len();
         for witness in &mut self.witnesses {
             let newest = witness.seen.last().copied();
-            let mut live = self
-                .accesses
-                .iter()
-                .map(|&(position, _)| position)
-                .peekable();
+            let mut live = self.accesses.iter().map(|&(position, _)| position).peekable();
             witness.seen.retain(|&entry| {
                 let first_to_cover =
                     std::iter::from_fn(|| live.next_if(|&at| at <= entry.0)).count();

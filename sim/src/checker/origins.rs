@@ -52,15 +52,9 @@ impl Origin {
 
 impl Ended {
     fn tell(&self, finding: Finding) -> Finding {
-        let ending = if self.origin.owner.is_some() {
-            "it was released"
-        } else {
-            "it was freed"
-        };
+        let ending = if self.origin.owner.is_some() { "it was released" } else { "it was freed" };
         let made = format!("{} was made", self.origin.name());
-        finding
-            .with(made, self.origin.began)
-            .with(ending, self.site)
+        finding.with(made, self.origin.began).with(ending, self.site)
     }
 }
 
@@ -69,11 +63,7 @@ impl Origins {
     pub fn begin(&mut self, mut span: Span, owner: Option<&Arc<str>>, site: Option<Site>) -> Span {
         self.issued += 1;
         span.ptr.tag = Tag(self.issued << 1 | u64::from(owner.is_some()));
-        let origin = Origin {
-            span,
-            owner: owner.cloned(),
-            began: site,
-        };
+        let origin = Origin { span, owner: owner.cloned(), began: site };
         self.live.insert(span.ptr.tag, origin);
         span
     }
@@ -83,11 +73,7 @@ impl Origins {
             if self.ended.len() == REMEMBERED_ENDS {
                 self.ended.pop_front();
             }
-            self.ended.push_back(Ended {
-                origin,
-                process,
-                site,
-            });
+            self.ended.push_back(Ended { origin, process, site });
         }
     }
 
@@ -114,10 +100,9 @@ impl Origins {
                 FindingKind::OutOfBounds,
                 "reaches outside the memory that its pointer came from",
             )),
-            None if is_block(tag) => Some((
-                FindingKind::UseAfterScope,
-                "is used after its block was released",
-            )),
+            None if is_block(tag) => {
+                Some((FindingKind::UseAfterScope, "is used after its block was released"))
+            }
             None => Some((FindingKind::UseAfterFree, "is used after it was freed")),
         }
     }
@@ -127,11 +112,7 @@ impl Origins {
         if let Some(origin) = self.live.get(&tag) {
             return finding.with(format!("{} was made", origin.name()), origin.began);
         }
-        match self
-            .ended
-            .iter()
-            .rfind(|ended| ended.origin.span.ptr.tag == tag)
-        {
+        match self.ended.iter().rfind(|ended| ended.origin.span.ptr.tag == tag) {
             Some(ended) => self.tell_successor(ended.tell(finding), &ended.origin),
             None => finding,
         }

@@ -30,22 +30,15 @@ impl Shadow {
     /// The past accesses that overlap `range`. Reads are left out unless `with_reads`.
     pub fn past(&self, range: Range<u64>, with_reads: bool) -> impl Iterator<Item = &Rc<Access>> {
         self.0.overlapping(range).flat_map(move |(_, cell)| {
-            let others = cell
-                .others
-                .iter()
-                .filter(move |past| with_reads || past.mode != Mode::Read);
+            let others =
+                cell.others.iter().filter(move |past| with_reads || past.mode != Mode::Read);
             cell.write.iter().chain(others)
         })
     }
 
     /// The last write of the byte at `offset`.
     pub fn last_write(&self, offset: u64) -> Option<&Rc<Access>> {
-        self.0
-            .overlapping(offset..offset + 1)
-            .next()?
-            .1
-            .write
-            .as_ref()
+        self.0.overlapping(offset..offset + 1).next()?.1.write.as_ref()
     }
 
     /// Adds an access by the holder of `clock`.
@@ -53,23 +46,17 @@ impl Shadow {
         let unimplied = |past: &mut Rc<Access>| !past.is_implied_by(access, clock);
         match access.mode {
             Mode::Read => self.0.update(range, |cell| {
-                cell.others
-                    .retain(|past| past.mode != Mode::Read || unimplied(past));
+                cell.others.retain(|past| past.mode != Mode::Read || unimplied(past));
                 cell.others.push(Rc::clone(access));
             }),
             // These tolerate accesses that they do not follow, which later ones must still meet.
             _ if access.released.is_some() => self.0.update(range, |cell| {
                 cell.others.extend(cell.write.replace(Rc::clone(access)));
-                cell.others
-                    .retain(|past| unimplied(past) && !past.conflicts_with(access));
+                cell.others.retain(|past| unimplied(past) && !past.conflicts_with(access));
             }),
-            _ => self.0.set(
-                range,
-                Cell {
-                    write: Some(Rc::clone(access)),
-                    others: SmallVec::new(),
-                },
-            ),
+            _ => {
+                self.0.set(range, Cell { write: Some(Rc::clone(access)), others: SmallVec::new() })
+            }
         }
     }
 }

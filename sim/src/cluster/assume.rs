@@ -20,9 +20,7 @@ pub(super) fn nearest_preset(topology: &Topology) -> &'static str {
         return "pcie-roce";
     }
     let by_capability = gpus[0].compute_capability.map(|(major, _)| major);
-    let direct: u32 = (1..gpus.len())
-        .map(|peer| topology.direct_nvlinks(0, peer))
-        .sum();
+    let direct: u32 = (1..gpus.len()).map(|peer| topology.direct_nvlinks(0, peer)).sum();
     let by_nvlinks = match direct + gpus[0].nvswitch_links {
         0 => None,
         1..=6 => Some(7),
@@ -114,10 +112,7 @@ fn complete_nics(hardware: &mut Hardware, file: &Topology, builder: &mut Topolog
             "NICs whose speed the file does not give are assumed to be {rate} Gb/s {layer}"
         ));
     } else {
-        assumptions.push(format!(
-            "the NICs are assumed to carry {layer}, with MTU {}",
-            model.mtu
-        ));
+        assumptions.push(format!("the NICs are assumed to carry {layer}, with MTU {}", model.mtu));
     }
     let mut without_gdr = Vec::new();
     for (index, nic) in file.nics().iter().enumerate() {
@@ -141,9 +136,7 @@ fn complete_nics(hardware: &mut Hardware, file: &Topology, builder: &mut Topolog
 }
 
 fn describe_pcie(hardware: &mut Hardware, topology: &Topology) {
-    let PcieModel {
-        gt_per_s, width, ..
-    } = hardware.models.pcie;
+    let PcieModel { gt_per_s, width, .. } = hardware.models.pcie;
     let vertices = topology.vertices().iter();
     let links = vertices
         .filter(|at| matches!(at.kind, VertexKind::Switch | VertexKind::Slot))

@@ -60,11 +60,7 @@ struct FaultEntry {
 
 /// Reads a description that needs no base, because it gives every figure.
 pub(super) fn read_complete(text: &str) -> Result<Cluster> {
-    let blank = Cluster {
-        hardware: Arc::default(),
-        nodes: 2,
-        ranks_per_node: None,
-    };
+    let blank = Cluster { hardware: Arc::default(), nodes: 2, ranks_per_node: None };
     let source = Source(text);
     source.apply(&source.parse()?, blank, None)
 }
@@ -99,18 +95,13 @@ impl Description {
             ("network", &self.network),
         ];
         sections.into_iter().flat_map(|(section, entries)| {
-            entries
-                .iter()
-                .map(move |(key, value)| (format!("{section}.{key}"), value))
+            entries.iter().map(move |(key, value)| (format!("{section}.{key}"), value))
         })
     }
 
     fn nearest_preset(&self) -> &'static str {
         let number = |section: &Section, key| figures::number(section.get(key)?.get_ref());
-        match (
-            number(&self.machine, "nvswitch_links"),
-            number(&self.nic, "gbit_per_s"),
-        ) {
+        match (number(&self.machine, "nvswitch_links"), number(&self.nic, "gbit_per_s")) {
             (Some(0.0), _) => "pcie-roce",
             (Some(..=6.0), _) | (None, Some(..=100.0)) => "v100-edr",
             (Some(..=12.0), _) | (None, Some(..=200.0)) => "a100-hdr",
@@ -167,13 +158,7 @@ struct Source<'a>(&'a str);
 impl Source<'_> {
     fn at<E: ToString>(self, span: Range<usize>) -> impl FnOnce(E) -> ClusterError {
         move |reason| ClusterError::Description {
-            line: self
-                .0
-                .bytes()
-                .take(span.start)
-                .filter(|&byte| byte == b'\n')
-                .count()
-                + 1,
+            line: self.0.bytes().take(span.start).filter(|&byte| byte == b'\n').count() + 1,
             reason: reason.to_string(),
         }
     }
@@ -189,9 +174,7 @@ impl Source<'_> {
                 "this release reads descriptions up to format {FORMAT}, not {}",
                 format.get_ref()
             ))),
-            None => Err(self.at(0..0)(format!(
-                "a description starts with `format = {FORMAT}`"
-            ))),
+            None => Err(self.at(0..0)(format!("a description starts with `format = {FORMAT}`"))),
         }
     }
 
@@ -211,9 +194,9 @@ impl Source<'_> {
                 let topology = read_text(&path).and_then(parse).map(Some);
                 topology.map_err(|error: ClusterError| self.at(file.span())(error.in_file(&path)))
             }
-            (Some(_), Some(file)) => Err(self.at(file.span())(
-                "give either topology or topology_file, not both",
-            )),
+            (Some(_), Some(file)) => {
+                Err(self.at(file.span())("give either topology or topology_file, not both"))
+            }
         }
     }
 
@@ -256,10 +239,7 @@ impl Cluster {
         text.lines().any(|line| {
             let line = line.trim_start_matches('\u{feff}').trim();
             let key = line.split_once('=').map_or(line, |(key, _)| key.trim_end());
-            matches!(
-                key,
-                "format" | "base" | "[machine]" | "[gpu]" | "[nic]" | "[network]"
-            )
+            matches!(key, "format" | "base" | "[machine]" | "[gpu]" | "[nic]" | "[network]")
         })
     }
 
@@ -267,8 +247,7 @@ impl Cluster {
     /// `source_of` may give the comment to put beside a key.
     pub fn to_toml(&self, source_of: impl Fn(&str) -> Option<String>) -> String {
         let mut text = String::new();
-        self.write_toml(&mut text, source_of)
-            .expect("writing to a string cannot fail");
+        self.write_toml(&mut text, source_of).expect("writing to a string cannot fail");
         text
     }
 
@@ -295,12 +274,7 @@ impl Cluster {
             }
             let source =
                 source_of(key).map(|at| format!(" # {}", at.replace(char::is_control, " ")));
-            writeln!(
-                out,
-                "{name} = {}{}",
-                figure.get(),
-                source.unwrap_or_default()
-            )?;
+            writeln!(out, "{name} = {}{}", figure.get(), source.unwrap_or_default())?;
         }
         for Fault { node, part, share } in &self.hardware.faults {
             writeln!(out, "\n[[fault]]\nnode = {node}")?;

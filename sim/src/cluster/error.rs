@@ -51,9 +51,6 @@ pub enum ClusterError {
 
 impl ClusterError {
     pub(super) fn in_file(self, path: &Path) -> Self {
-        Self::InFile {
-            path: path.to_owned(),
-            error: Box::new(self),
-        }
+        Self::InFile { path: path.to_owned(), error: Box::new(self) }
     }
 }

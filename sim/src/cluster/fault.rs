@@ -59,11 +59,7 @@ impl Cluster {
 
     /// Whether this very part was made dead.
     pub fn is_dead(&self, node: usize, part: Part) -> bool {
-        let dead = Fault {
-            node,
-            part,
-            share: 0.0,
-        };
+        let dead = Fault { node, part, share: 0.0 };
         self.hardware.faults.contains(&dead)
     }
 
@@ -82,10 +78,7 @@ impl Cluster {
         let (gpus, nics) = (self.topology().gpus().len(), self.topology().nics().len());
         let reason = match fault.part {
             _ if !(0.0..=1.0).contains(&fault.share) => {
-                format!(
-                    "the share of the rate must be from 0 to 1, not {}",
-                    fault.share
-                )
+                format!("the share of the rate must be from 0 to 1, not {}", fault.share)
             }
             Part::Nic(nic) | Part::NicPcie(nic) if nic >= nics => {
                 format!("there is no NIC {nic}: a node has {nics}, counted from 0")

@@ -146,13 +146,9 @@ impl Figure<'_> {
     pub(super) fn set(&mut self, value: &Value) -> Result<(), String> {
         let real = |range: RangeInclusive<f64>| {
             let expected = || format!("a number from {} to {}", range.start(), range.end());
-            number(value)
-                .filter(|x| range.contains(x))
-                .ok_or_else(expected)
+            number(value).filter(|x| range.contains(x)).ok_or_else(expected)
         };
-        let whole = number(value)
-            .filter(|x| f64::from(*x as u32) == *x)
-            .map(|x| x as u32);
+        let whole = number(value).filter(|x| f64::from(*x as u32) == *x).map(|x| x as u32);
         match self {
             Self::Time(picos, unit) => **picos = (real(0.0..=1e7)? * *unit).round() as Picos,
             Self::Size(bytes) => **bytes = (real(1e-6..=1e5)? * GIB).round() as u64,
@@ -168,9 +164,7 @@ impl Figure<'_> {
             }
             Self::Flag(flag) => **flag = value.as_bool().ok_or("true or false")?,
             Self::Version(version) => {
-                let text = value
-                    .as_str()
-                    .map_or_else(|| value.to_string(), str::to_owned);
+                let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
                 let parts = text.split_once('.');
                 let parsed = parts.and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
                 **version = parsed.ok_or("a version such as \"9.0\"")?;
@@ -201,17 +195,9 @@ pub(super) fn set(hardware: &mut Hardware, key: &str, value: &Value) -> Result<(
         return result.map_err(|expected| format!("{key} must be {expected}, not {value}"));
     }
     let (section, name) = key.split_once('.').unwrap_or((key, ""));
-    let keys = figures
-        .iter()
-        .filter_map(|(known, _)| known.split_once('.'));
-    let names: Vec<&str> = keys
-        .filter(|key| key.0 == section)
-        .map(|key| key.1)
-        .collect();
-    Err(format!(
-        "[{section}] has no key `{name}`: its keys are {}",
-        names.join(", ")
-    ))
+    let keys = figures.iter().filter_map(|(known, _)| known.split_once('.'));
+    let names: Vec<&str> = keys.filter(|key| key.0 == section).map(|key| key.1).collect();
+    Err(format!("[{section}] has no key `{name}`: its keys are {}", names.join(", ")))
 }
 
 impl Cluster {

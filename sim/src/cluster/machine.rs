@@ -35,11 +35,7 @@ impl Shape {
         if self.gpus == 0 || self.numa_nodes == 0 {
             return Err("a machine needs at least one GPU and one NUMA node".to_owned());
         }
-        let counts = [
-            self.numa_nodes,
-            self.pcie_switches,
-            self.gpus.saturating_add(self.nics),
-        ];
+        let counts = [self.numa_nodes, self.pcie_switches, self.gpus.saturating_add(self.nics)];
         if counts.iter().any(|&count| count as usize > MAX_DEVICES) {
             return Err(format!(
                 "a machine has at most {MAX_DEVICES} NUMA nodes, switches, and GPUs and NICs"
@@ -59,10 +55,7 @@ impl Shape {
         }
         for parent in spread(self.gpus, &parents) {
             let slot = builder.add_slot(parent, "", link);
-            let gpu = TopologyGpu {
-                nvswitch_links: self.nvswitch_links,
-                ..TopologyGpu::default()
-            };
+            let gpu = TopologyGpu { nvswitch_links: self.nvswitch_links, ..TopologyGpu::default() };
             builder.add_gpu(slot, gpu);
         }
         for (index, parent) in spread(self.nics, &parents).enumerate() {

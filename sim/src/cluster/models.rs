@@ -180,10 +180,7 @@ impl PcieModel {
     pub fn resolve(&self, link: PcieLink) -> (f64, u32) {
         match link.gt_per_s {
             Some(speed) if speed < Self::SLOWEST_GT_PER_S => (self.gt_per_s, self.width),
-            speed => (
-                speed.unwrap_or(self.gt_per_s),
-                link.width.unwrap_or(self.width),
-            ),
+            speed => (speed.unwrap_or(self.gt_per_s), link.width.unwrap_or(self.width)),
         }
     }
 }

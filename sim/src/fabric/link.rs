@@ -100,11 +100,7 @@ impl Link {
             Part::Pcie(at, direction) => format!("PCIe {} {}", way(direction), vertex(at)),
             Part::Numa(at, direction) => format!("CPU link {} {}", way(direction), vertex(at)),
             Part::GdrRoot(at, direction) => {
-                format!(
-                    "GDR through the root complex {} {}",
-                    way(direction),
-                    vertex(at)
-                )
+                format!("GDR through the root complex {} {}", way(direction), vertex(at))
             }
             Part::GdrRead(at) => format!("GDR reads over PCIe from {}", vertex(at)),
             Part::GdrNuma(at) => format!("GDR across sockets from {}", vertex(at)),
@@ -116,11 +112,7 @@ impl Link {
             Part::Loopback(at) => format!("loopback in {}", nic(at)),
             Part::Tcp(direction) => return format!("TCP {} node {}", way(direction), self.node),
             Part::TcpLoopback => "TCP loopback".to_owned(),
-            Part::Uplink {
-                rail,
-                spine,
-                direction,
-            } => {
+            Part::Uplink { rail, spine, direction } => {
                 let spine = match cluster.network().routing {
                     Routing::Adaptive => "spine links".to_owned(),
                     Routing::Static | Routing::Ecmp => format!("link of spine {spine}"),
@@ -190,17 +182,13 @@ fn pcie_bytes_per_s(cluster: &Cluster, vertex: VertexId) -> f64 {
 fn c2c_bytes_per_s(topology: &Topology, slot: VertexId) -> Option<f64> {
     let mut gpus = topology.gpus().iter().enumerate();
     gpus.find_map(|(index, gpu)| {
-        gpu.c2c_bytes_per_s
-            .filter(|_| topology.slot(Device::Gpu(index)) == slot)
+        gpu.c2c_bytes_per_s.filter(|_| topology.slot(Device::Gpu(index)) == slot)
     })
 }
 
 fn vertex_name(topology: &Topology, vertex: VertexId) -> String {
-    let is_below = |&device: &Device| {
-        topology
-            .ancestry(topology.slot(device))
-            .any(|at| at == vertex)
-    };
+    let is_below =
+        |&device: &Device| topology.ancestry(topology.slot(device)).any(|at| at == vertex);
     let device = match topology.devices().find(is_below) {
         Some(Device::Nic(nic)) => topology.nics()[nic].name.clone(),
         Some(gpu) => gpu.to_string(),

@@ -80,10 +80,7 @@ impl Way {
     /// Between a NIC and the memory that it reads (`In`) or writes (`Out`).
     fn add_dma(&mut self, cluster: &Cluster, end: Endpoint, direction: Direction) {
         let topology = cluster.topology();
-        let (nic, memory) = (
-            topology.slot(Device::Nic(end.nic)),
-            vertex(cluster, end.place),
-        );
+        let (nic, memory) = (topology.slot(Device::Nic(end.nic)), vertex(cluster, end.place));
         let (from, to) = match direction {
             In => (memory, nic),
             Out => (nic, memory),
@@ -154,14 +151,7 @@ impl Way {
         };
         for (end, direction) in [(from, Out), (to, In)] {
             let (group, rail) = leaf(end);
-            self.add(
-                group,
-                Part::Uplink {
-                    rail,
-                    spine,
-                    direction,
-                },
-            );
+            self.add(group, Part::Uplink { rail, spine, direction });
         }
     }
 }
@@ -184,8 +174,6 @@ fn port_number(cluster: &Cluster, end: Endpoint) -> usize {
 
 /// A hash that is the same on every platform and in every release, so that collisions replay.
 fn mix(state: u64, field: usize) -> u64 {
-    let mixed = (state ^ field as u64)
-        .wrapping_add(1)
-        .wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let mixed = (state ^ field as u64).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     mixed ^ (mixed >> 32)
 }

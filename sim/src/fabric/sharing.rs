@@ -86,21 +86,13 @@ pub(super) struct Sharing {
 
 impl Sharing {
     pub(super) fn add_link(&mut self, bytes_per_s: f64) -> LinkId {
-        self.links.push(LinkState {
-            capacity: capacity(bytes_per_s),
-            ..LinkState::default()
-        });
+        self.links.push(LinkState { capacity: capacity(bytes_per_s), ..LinkState::default() });
         self.links.len() as LinkId - 1
     }
 
     pub(super) fn add_route(&mut self, links: SmallVec<[LinkId; 8]>) -> RouteId {
         let (narrowest, peak) = narrowest(&links, &self.links);
-        self.routes.push(RouteState {
-            links,
-            narrowest,
-            peak,
-            vacancy: None,
-        });
+        self.routes.push(RouteState { links, narrowest, peak, vacancy: None });
         RouteId(self.routes.len() as u32 - 1)
     }
 
@@ -164,27 +156,19 @@ impl Sharing {
             for &crossed in &self.routes[route.0 as usize].links {
                 let state = &mut self.links[crossed as usize];
                 let route_of = |&slot: &Slot| self.flows[slot as usize].route.0 as usize;
-                state.demand = state
-                    .flows
-                    .iter()
-                    .map(|at| self.routes[route_of(at)].peak)
-                    .sum();
+                state.demand = state.flows.iter().map(|at| self.routes[route_of(at)].peak).sum();
                 self.changed.push(crossed);
             }
         }
     }
 
     pub(super) fn forget_limits(&mut self) {
-        self.links
-            .iter_mut()
-            .for_each(|link| link.limited_bytes = 0.0);
+        self.links.iter_mut().for_each(|link| link.limited_bytes = 0.0);
     }
 
     /// The first link that has limited flows for longest, with those bytes and its capacity.
     pub(super) fn longest_limit(&self) -> Option<(LinkId, f64, u64)> {
-        let limiting = (0..)
-            .zip(&self.links)
-            .filter(|(_, at)| at.limited_bytes > 0.0);
+        let limiting = (0..).zip(&self.links).filter(|(_, at)| at.limited_bytes > 0.0);
         let longest =
             limiting.min_by_key(|(_, at)| Reverse(duration(at.limited_bytes, at.capacity)));
         longest.map(|(id, link)| (id, link.limited_bytes, link.capacity))
@@ -271,9 +255,7 @@ impl Sharing {
             }
             state.demand -= route.peak;
             let position = state.flows.iter().position(|&at| at == slot);
-            state
-                .flows
-                .swap_remove(position.expect("a flow is on its links"));
+            state.flows.swap_remove(position.expect("a flow is on its links"));
         }
         self.free_slots.push(slot);
     }
@@ -288,9 +270,7 @@ impl Sharing {
         if self.changed.is_empty() {
             return;
         }
-        let shares = self
-            .solver
-            .solve(&self.changed, &self.links, &self.routes, &self.flows);
+        let shares = self.solver.solve(&self.changed, &self.links, &self.routes, &self.flows);
         self.changed.clear();
         for share in shares {
             let flow = &mut self.flows[share.slot as usize];
@@ -306,8 +286,7 @@ impl Sharing {
             }
         }
         if self.finishes.len() > 4 * (self.flows.len() - self.free_slots.len()) + 16 {
-            self.finishes
-                .retain(|&Reverse(entry)| is_current(entry, &self.flows));
+            self.finishes.retain(|&Reverse(entry)| is_current(entry, &self.flows));
         }
     }
 }
@@ -348,10 +327,6 @@ fn capacity(bytes_per_s: f64) -> u64 {
 /// The first of the links that allow a lone flow the least, and that rate.
 fn narrowest(route: &[LinkId], links: &[LinkState]) -> (LinkId, u64) {
     let crossings = |link| route.iter().filter(|&&at| at == link).count() as u64;
-    let rates = route
-        .iter()
-        .map(|&at| (at, (links[at as usize].capacity / crossings(at)).max(1)));
-    rates
-        .min_by_key(|&(_, rate)| rate)
-        .expect("a route has a link")
+    let rates = route.iter().map(|&at| (at, (links[at as usize].capacity / crossings(at)).max(1)));
+    rates.min_by_key(|&(_, rate)| rate).expect("a route has a link")
 }

@@ -75,10 +75,7 @@ impl Solver {
 
         self.shares.clear();
         self.tightest.clear();
-        let first_shares = self
-            .reached
-            .iter()
-            .map(|&at| (self.rests[at as usize].share(), at));
+        let first_shares = self.reached.iter().map(|&at| (self.rests[at as usize].share(), at));
         self.tightest.extend(first_shares.map(Reverse));
         while self.shares.len() < flow_count {
             let (limiter, rate) = self.pop_tightest();
@@ -86,11 +83,7 @@ impl Solver {
                 if std::mem::take(&mut self.waiting[slot as usize]) != self.round {
                     continue;
                 }
-                self.shares.push(Share {
-                    slot,
-                    rate: rate.max(1),
-                    limiter,
-                });
+                self.shares.push(Share { slot, rate: rate.max(1), limiter });
                 for &crossed in &route_of(slot).links {
                     let rest = &mut self.rests[crossed as usize];
                     if rest.round == self.round {
@@ -106,11 +99,8 @@ impl Solver {
     fn reach(&mut self, id: LinkId, links: &[LinkState]) {
         let (rest, link) = (&mut self.rests[id as usize], &links[id as usize]);
         if rest.round != self.round && !link.flows.is_empty() {
-            *rest = Rest {
-                round: self.round,
-                capacity: link.capacity,
-                flows: link.flows.len() as u64,
-            };
+            *rest =
+                Rest { round: self.round, capacity: link.capacity, flows: link.flows.len() as u64 };
             self.reached.push(id);
         }
     }

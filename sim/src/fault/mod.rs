@@ -36,28 +36,16 @@ pub enum Fault {
     /// It comes back.
     LinkUp { node: usize, nic: usize },
     /// A port goes down and comes back.
-    LinkFlap {
-        node: usize,
-        nic: usize,
-        down_for: Duration,
-    },
+    LinkFlap { node: usize, nic: usize, down_for: Duration },
     /// A port keeps only this share of its rate, from 1 to 100.
-    SlowLink {
-        node: usize,
-        nic: usize,
-        percent: u8,
-    },
+    SlowLink { node: usize, nic: usize, percent: u8 },
     /// The next requests that leave a port are lost. Enough of them exhaust the retries (V30).
     DropPackets { node: usize, nic: usize, count: u32 },
     /// The next answers to a port's requests are lost, although the data was delivered (V33).
     LoseAcks { node: usize, nic: usize, count: u32 },
     /// The next write that leaves a port is held up, with all behind it on its queue pair. If that
     /// outlasts the retries, it lands after its sender has seen an error.
-    LateWrite {
-        node: usize,
-        nic: usize,
-        by: Duration,
-    },
+    LateWrite { node: usize, nic: usize, by: Duration },
     /// A NIC has a fatal error: its queue pairs fail, and it does nothing more.
     NicFatal { node: usize, nic: usize },
     /// Neither RDMA nor TCP passes between two nodes.
@@ -105,11 +93,7 @@ pub enum When {
     /// At a virtual time.
     After(Duration),
     /// Just before a rank's `nth` call of a trait method, or of any.
-    Call {
-        rank: usize,
-        method: Option<&'static str>,
-        nth: u64,
-    },
+    Call { rank: usize, method: Option<&'static str>, nth: u64 },
 }
 
 impl When {
@@ -123,20 +107,12 @@ impl When {
 
     /// Just before a rank's `nth` call, from 1, of a trait method such as `"post_send"`.
     pub fn call(rank: usize, method: &'static str, nth: u64) -> Self {
-        Self::Call {
-            rank,
-            method: Some(method),
-            nth,
-        }
+        Self::Call { rank, method: Some(method), nth }
     }
 
     /// Just before a rank's `nth` backend call, from 1.
     pub fn any_call(rank: usize, nth: u64) -> Self {
-        Self::Call {
-            rank,
-            method: None,
-            nth,
-        }
+        Self::Call { rank, method: None, nth }
     }
 }
 
@@ -147,9 +123,7 @@ impl Fault {
         use Fault::*;
         let (nodes, nics) = (cluster.node_count(), cluster.topology().nics().len());
         let fits = match self {
-            SlowLink {
-                percent: 0 | 101.., ..
-            } => false,
+            SlowLink { percent: 0 | 101.., .. } => false,
             LinkDown { node, nic }
             | LinkUp { node, nic }
             | LinkFlap { node, nic, .. }
@@ -196,21 +170,13 @@ impl FaultPlan {
     /// Whether this process's present call is to fail.
     #[inline]
     pub fn take_failure(&mut self, process: u32) -> bool {
-        let found = self
-            .failing_processes
-            .iter()
-            .position(|&failing| failing == process);
-        found
-            .map(|index| self.failing_processes.swap_remove(index))
-            .is_some()
+        let found = self.failing_processes.iter().position(|&failing| failing == process);
+        found.map(|index| self.failing_processes.swap_remove(index)).is_some()
     }
 
     #[inline]
     pub fn partitioned_since(&self, a: usize, b: usize) -> Option<Picos> {
-        let cut = self
-            .partitions
-            .iter()
-            .find(|(nodes, _)| *nodes == [a, b] || *nodes == [b, a]);
+        let cut = self.partitions.iter().find(|(nodes, _)| *nodes == [a, b] || *nodes == [b, a]);
         cut.map(|&(_, since)| since)
     }
 }
@@ -230,10 +196,7 @@ impl World {
         }
         self.faults.watches_calls = !self.faults.awaited.is_empty();
         for (rank, at) in starts.into_iter().enumerate() {
-            if !self
-                .cluster
-                .is_node_dead(rank / self.cluster.ranks_per_node())
-            {
+            if !self.cluster.is_node_dead(rank / self.cluster.ranks_per_node()) {
                 self.schedule_start(rank, at);
             }
         }
@@ -251,14 +214,11 @@ impl World {
 
     pub(crate) fn count_call(&mut self, process: u32, call: &'static str) {
         let caller = self.processes[process as usize].rank as usize;
-        let due = self
-            .faults
-            .awaited
-            .extract_if(.., |(_, rank, method, left)| {
-                let counts = *rank == caller && method.is_none_or(|method| method == call);
-                *left = left.saturating_sub(u64::from(counts));
-                counts && *left == 0
-            });
+        let due = self.faults.awaited.extract_if(.., |(_, rank, method, left)| {
+            let counts = *rank == caller && method.is_none_or(|method| method == call);
+            *left = left.saturating_sub(u64::from(counts));
+            counts && *left == 0
+        });
         for fault in due.map(|(fault, ..)| fault).collect::<Vec<_>>() {
             self.inject(fault);
         }
@@ -269,17 +229,12 @@ impl World {
         match fault {
             Fault::LinkDown { node, nic } => self.set_link(node, nic, false),
             Fault::LinkUp { node, nic } => self.set_link(node, nic, true),
-            Fault::LinkFlap {
-                node,
-                nic,
-                down_for,
-            } => {
+            Fault::LinkFlap { node, nic, down_for } => {
                 self.set_link(node, nic, false);
                 self.schedule_fault(self.cursor + picos(down_for), Fault::LinkUp { node, nic });
             }
             Fault::SlowLink { node, nic, percent } => {
-                self.fabric
-                    .set_nic_rate(self.queue.now, node, nic, f64::from(percent) / 100.0);
+                self.fabric.set_nic_rate(self.queue.now, node, nic, f64::from(percent) / 100.0);
             }
             Fault::DropPackets { node, nic, count } => {
                 self.port(node, nic).requests_to_lose = count
@@ -291,9 +246,7 @@ impl World {
                 if a == b || self.faults.partitioned_since(a, b).is_some() => {}
             Fault::Partition { a, b } => self.faults.partitions.push(([a, b], self.cursor)),
             Fault::Heal { a, b } => {
-                self.faults
-                    .partitions
-                    .retain(|(nodes, _)| *nodes != [a, b] && *nodes != [b, a]);
+                self.faults.partitions.retain(|(nodes, _)| *nodes != [a, b] && *nodes != [b, a]);
                 self.recheck_sockets();
             }
             Fault::LateStart { .. } => {}

@@ -50,11 +50,9 @@ impl Rehearsal {
         Some(match kind {
             FaultKind::LinkDown => port.map(|(node, nic)| Fault::LinkDown { node, nic })?,
             FaultKind::LinkUp => port.map(|(node, nic)| Fault::LinkUp { node, nic })?,
-            FaultKind::LinkFlap => port.map(|(node, nic)| Fault::LinkFlap {
-                node,
-                nic,
-                down_for: span,
-            })?,
+            FaultKind::LinkFlap => {
+                port.map(|(node, nic)| Fault::LinkFlap { node, nic, down_for: span })?
+            }
             FaultKind::SlowLink => {
                 port.map(|(node, nic)| Fault::SlowLink { node, nic, percent })?
             }
@@ -62,20 +60,13 @@ impl Rehearsal {
                 port.map(|(node, nic)| Fault::DropPackets { node, nic, count })?
             }
             FaultKind::LoseAcks => port.map(|(node, nic)| Fault::LoseAcks { node, nic, count })?,
-            FaultKind::LateWrite => port.map(|(node, nic)| Fault::LateWrite {
-                node,
-                nic,
-                by: span,
-            })?,
+            FaultKind::LateWrite => {
+                port.map(|(node, nic)| Fault::LateWrite { node, nic, by: span })?
+            }
             FaultKind::NicFatal => port.map(|(node, nic)| Fault::NicFatal { node, nic })?,
-            FaultKind::Partition => Fault::Partition {
-                a,
-                b: if a == b {
-                    (a + 1) % cluster.node_count()
-                } else {
-                    b
-                },
-            },
+            FaultKind::Partition => {
+                Fault::Partition { a, b: if a == b { (a + 1) % cluster.node_count() } else { b } }
+            }
             FaultKind::Heal => Fault::Heal { a, b },
             FaultKind::Kill => Fault::Kill { rank },
             FaultKind::Restart => Fault::Restart { rank, after: span },

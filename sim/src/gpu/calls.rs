@@ -49,24 +49,14 @@ impl SimGpu {
     #[track_caller]
     fn enter(&self, names: Names, tempo: Tempo, cost: Cost) -> Result<Guard<'_>> {
         let allocates = names.0.starts_with("alloc") || names.0 == "create_physical";
-        let injected = if allocates {
-            CudaCode::OUT_OF_MEMORY
-        } else {
-            CudaCode::UNKNOWN
-        };
-        let mut world = self
-            .0
-            .try_call(names, injected, tempo, |world| cost(world.cluster.gpu()))?;
+        let injected = if allocates { CudaCode::OUT_OF_MEMORY } else { CudaCode::UNKNOWN };
+        let mut world =
+            self.0.try_call(names, injected, tempo, |world| cost(world.cluster.gpu()))?;
         if world.machine.has(Defect::NoCudaLibrary) {
             return Err(self.0.error(&world, Missing::CudaLibrary));
         }
-        let in_host_function = &world.processes[self.process() as usize]
-            .gpus
-            .in_host_function;
-        if world
-            .current
-            .is_some_and(|thread| in_host_function.contains(&thread))
-        {
+        let in_host_function = &world.processes[self.process() as usize].gpus.in_host_function;
+        if world.current.is_some_and(|thread| in_host_function.contains(&thread)) {
             let finding = Finding::new(
                 FindingKind::CudaCallInHostFn,
                 format!("a host function calls {}", names.1),
@@ -104,11 +94,9 @@ impl SimGpu {
         cost: Cost,
         action: impl FnOnce(&mut World, u32) -> Attempt<T>,
     ) -> Result<T> {
-        self.attempt(names, cost, |world, process| {
-            match gpu < world.machine.gpus.len() {
-                true => action(world, process),
-                false => Err(CudaCode::INVALID_DEVICE),
-            }
+        self.attempt(names, cost, |world, process| match gpu < world.machine.gpus.len() {
+            true => action(world, process),
+            false => Err(CudaCode::INVALID_DEVICE),
         })
     }
 
@@ -148,17 +136,11 @@ impl SimGpu {
 }
 
 fn kernel_timing(world: &World) -> (Picos, Picos) {
-    (
-        world.cluster.gpu().kernel_start,
-        world.cluster.gpu().stream_memop,
-    )
+    (world.cluster.gpu().kernel_start, world.cluster.gpu().stream_memop)
 }
 
 fn memop_timing(world: &World) -> (Picos, Picos) {
-    (
-        world.cluster.gpu().stream_memop,
-        world.cluster.gpu().stream_memop,
-    )
+    (world.cluster.gpu().stream_memop, world.cluster.gpu().stream_memop)
 }
 
 impl SimGpu {
@@ -190,14 +172,9 @@ impl Gpu for SimGpu {
             ("memory_use", "cuMemGetInfo"),
             |gpu| gpu.launch,
             |world, process| {
-                let free_bytes = world
-                    .board(world.processes[process as usize].node, gpu)
-                    .memory
-                    .free();
-                Ok(MemoryUse {
-                    free_bytes,
-                    total_bytes: world.cluster.gpu().memory_bytes,
-                })
+                let free_bytes =
+                    world.board(world.processes[process as usize].node, gpu).memory.free();
+                Ok(MemoryUse { free_bytes, total_bytes: world.cluster.gpu().memory_bytes })
             },
         )
     }
@@ -239,9 +216,8 @@ impl Gpu for SimGpu {
     unsafe fn free(&self, ptr: Ptr) -> Result<()> {
         let (sources, process) = ([Source::Gpu, Source::Pinned, Source::Pool], self.process());
         self.release(("free", "cuMemFree"), |mut world| {
-            let mapping = world
-                .mapping_to_free(process, ptr, &sources)
-                .ok_or(CudaCode::INVALID_VALUE)?;
+            let mapping =
+                world.mapping_to_free(process, ptr, &sources).ok_or(CudaCode::INVALID_VALUE)?;
             let markers = match (mapping.source, mapping.store.kind) {
                 (Source::Pool, _) => Vec::new(),
                 (_, MemoryKind::Gpu(gpu)) => world.markers_of(process, Some(gpu)),
@@ -249,14 +225,10 @@ impl Gpu for SimGpu {
             };
             drop(world);
             // It waits, as the driver may, but that promises no order (S11).
-            let waited = markers
-                .iter()
-                .all(|marker| self.0.wait_for(self.0.shared.world(), marker).is_ok());
+            let waited =
+                markers.iter().all(|marker| self.0.wait_for(self.0.shared.world(), marker).is_ok());
             if mapping.ended.get().is_none() {
-                self.0
-                    .shared
-                    .world()
-                    .free(&mapping, waited && mapping.source != Source::Pool);
+                self.0.shared.world().free(&mapping, waited && mapping.source != Source::Pool);
             }
             Ok(())
         })
@@ -264,9 +236,8 @@ impl Gpu for SimGpu {
 
     #[track_caller]
     fn alloc_async(&self, stream: &Stream, len: u64) -> Result<Span> {
-        let mut world = self.submit(stream, ("alloc_async", "cuMemAllocAsync"), |gpu| {
-            gpu.event_record
-        })?;
+        let mut world =
+            self.submit(stream, ("alloc_async", "cuMemAllocAsync"), |gpu| gpu.event_record)?;
         let mapping = world
             .allocate(self.process(), stream.1, len, Source::Pool)
             .map_err(|code| self.0.error(&world, code))?;
@@ -277,9 +248,8 @@ impl Gpu for SimGpu {
 
     #[track_caller]
     unsafe fn free_async(&self, stream: &Stream, ptr: Ptr) -> Result<()> {
-        let mut world = self.submit(stream, ("free_async", "cuMemFreeAsync"), |gpu| {
-            gpu.event_record
-        })?;
+        let mut world =
+            self.submit(stream, ("free_async", "cuMemFreeAsync"), |gpu| gpu.event_record)?;
         let mapping = world.mapping_to_free(self.process(), ptr, &[Source::Pool, Source::Gpu]);
         let mapping = mapping.ok_or_else(|| self.0.error(&world, CudaCode::INVALID_VALUE))?;
         world.enqueue(stream.0.id, Work::Free(mapping), "free_async", (0, 0));
@@ -297,9 +267,7 @@ impl Gpu for SimGpu {
 
     #[track_caller]
     unsafe fn unpin(&self, ptr: Ptr) -> Result<()> {
-        self.release(("unpin", "cuMemHostUnregister"), |mut world| {
-            world.unpin(self.process(), ptr)
-        })
+        self.release(("unpin", "cuMemHostUnregister"), |mut world| world.unpin(self.process(), ptr))
     }
 
     #[track_caller]
@@ -348,9 +316,7 @@ impl Gpu for SimGpu {
                 Ok(world.context(process, gpu).last_plain_copy.clone())
             },
         )?;
-        pending.map_or(Ok(()), |marker| {
-            self.0.synchronize(self.0.world(), &[marker]).map(drop)
-        })
+        pending.map_or(Ok(()), |marker| self.0.synchronize(self.0.world(), &[marker]).map(drop))
     }
 
     #[track_caller]
@@ -397,9 +363,7 @@ impl Gpu for SimGpu {
             |gpu| gpu.map / 2,
             |world, process| {
                 let mappings = world.whole_mappings(process, span)?;
-                mappings
-                    .iter()
-                    .for_each(|mapping| mapping.gpus.update(|gpus| gpus | bit(gpu)));
+                mappings.iter().for_each(|mapping| mapping.gpus.update(|gpus| gpus | bit(gpu)));
                 Ok(())
             },
         )
@@ -409,9 +373,7 @@ impl Gpu for SimGpu {
     unsafe fn unmap(&self, span: Span) -> Result<()> {
         self.release(("unmap", "cuMemUnmap"), |mut world| {
             let mappings = world.whole_mappings(self.process(), span)?;
-            mappings
-                .iter()
-                .for_each(|mapping| world.free(mapping, false));
+            mappings.iter().for_each(|mapping| world.free(mapping, false));
             Ok(())
         })
     }
@@ -424,10 +386,7 @@ impl Gpu for SimGpu {
             |world, process| world.export(process, ptr),
         )?;
         Ok((
-            Export(
-                self.0
-                    .handle(id, |world, id| drop(world.gpus.exports.remove(&id))),
-            ),
+            Export(self.0.handle(id, |world, id| drop(world.gpus.exports.remove(&id)))),
             id.to_le_bytes().to_vec(),
         ))
     }
@@ -469,11 +428,7 @@ impl Gpu for SimGpu {
         self.attempt(
             ("export_dmabuf", "cuMemGetHandleForAddressRange"),
             |gpu| gpu.launch,
-            |world, process| {
-                Ok(DmaBuf {
-                    fd: world.export_dmabuf(process, span)? as i32,
-                })
-            },
+            |world, process| Ok(DmaBuf { fd: world.export_dmabuf(process, span)? as i32 }),
         )
     }
 
@@ -513,19 +468,16 @@ impl Gpu for SimGpu {
 
     #[track_caller]
     fn is_capturing(&self, stream: &Stream) -> Result<bool> {
-        let world = self.enter(
-            ("is_capturing", "cuStreamIsCapturing"),
-            Tempo::Looks,
-            |gpu| gpu.query_pointer,
-        )?;
+        let world = self.enter(("is_capturing", "cuStreamIsCapturing"), Tempo::Looks, |gpu| {
+            gpu.query_pointer
+        })?;
         Ok(world.gpus.streams[stream.0.id].is_capturing)
     }
 
     #[track_caller]
     fn query_stream(&self, stream: &Stream) -> Result<bool> {
-        let mut world = self.enter(("query_stream", "cuStreamQuery"), Tempo::Looks, |gpu| {
-            gpu.event_query
-        })?;
+        let mut world =
+            self.enter(("query_stream", "cuStreamQuery"), Tempo::Looks, |gpu| gpu.event_query)?;
         let is_done = world.skips_call() || world.query_stream(stream.0.id);
         self.0.polled(world, is_done);
         Ok(is_done)
@@ -556,24 +508,15 @@ impl Gpu for SimGpu {
             gpu,
             ("create_event", "cuEventCreate"),
             |gpu| gpu.event_record,
-            |world, _| {
-                Ok(world.gpus.events.insert(streams::Event {
-                    gpu,
-                    kind,
-                    marker: None,
-                }))
-            },
+            |world, _| Ok(world.gpus.events.insert(streams::Event { gpu, kind, marker: None })),
         )?;
-        Ok(Event(self.0.handle(id, |world, id| {
-            drop(world.gpus.events.remove(id))
-        })))
+        Ok(Event(self.0.handle(id, |world, id| drop(world.gpus.events.remove(id)))))
     }
 
     #[track_caller]
     fn record_event(&self, event: &Event, stream: &Stream) -> Result<()> {
-        let mut world = self.submit(stream, ("record_event", "cuEventRecord"), |gpu| {
-            gpu.event_record
-        })?;
+        let mut world =
+            self.submit(stream, ("record_event", "cuEventRecord"), |gpu| gpu.event_record)?;
         if world.gpus.events[event.0.id].gpu != stream.1 {
             return Err(self
                 .0
@@ -586,9 +529,8 @@ impl Gpu for SimGpu {
 
     #[track_caller]
     fn wait_event(&self, stream: &Stream, event: &Event) -> Result<()> {
-        let mut world = self.submit(stream, ("wait_event", "cuStreamWaitEvent"), |gpu| {
-            gpu.event_record
-        })?;
+        let mut world =
+            self.submit(stream, ("wait_event", "cuStreamWaitEvent"), |gpu| gpu.event_record)?;
         match world.gpus.events[event.0.id].marker.clone() {
             _ if world.skips_call() => {}
             Some(marker) => world.enqueue_wait(stream.0.id, marker),
@@ -606,19 +548,11 @@ impl Gpu for SimGpu {
 
     #[track_caller]
     fn query_event(&self, event: &Event) -> Result<bool> {
-        let mut world = self.enter(("query_event", "cuEventQuery"), Tempo::Looks, |gpu| {
-            gpu.event_query
-        })?;
-        let marker = world.gpus.events[event.0.id]
-            .marker
-            .clone()
-            .filter(|_| !world.skips_call());
+        let mut world =
+            self.enter(("query_event", "cuEventQuery"), Tempo::Looks, |gpu| gpu.event_query)?;
+        let marker = world.gpus.events[event.0.id].marker.clone().filter(|_| !world.skips_call());
         let is_done = marker.is_none_or(|marker| {
-            marker
-                .reached
-                .get()
-                .inspect(|(_, past)| world.acquire(past))
-                .is_some()
+            marker.reached.get().inspect(|(_, past)| world.acquire(past)).is_some()
         });
         self.0.polled(world, is_done);
         Ok(is_done)
@@ -647,9 +581,7 @@ impl Gpu for SimGpu {
                 });
                 let [start, end] =
                     [start?, end?].map(|marker| marker.reached.get().ok_or(CudaCode::NOT_READY));
-                Ok(Duration::from_nanos(
-                    end?.0.saturating_sub(start?.0) / NANOSECOND,
-                ))
+                Ok(Duration::from_nanos(end?.0.saturating_sub(start?.0) / NANOSECOND))
             },
         )
     }
@@ -661,10 +593,8 @@ impl Gpu for SimGpu {
         if source.is_empty() {
             return Ok(());
         }
-        let sides = (
-            self.0.side(&mut world, source)?,
-            self.0.side(&mut world, target.span(source.len))?,
-        );
+        let sides =
+            (self.0.side(&mut world, source)?, self.0.side(&mut world, target.span(source.len))?);
         self.0.copy(world, Some(stream.0.id), sides, source.len)
     }
 
@@ -674,19 +604,15 @@ impl Gpu for SimGpu {
         if source.is_empty() {
             return Ok(());
         }
-        let sides = (
-            self.0.side(&mut world, source)?,
-            self.0.side(&mut world, target.span(source.len))?,
-        );
+        let sides =
+            (self.0.side(&mut world, source)?, self.0.side(&mut world, target.span(source.len))?);
         self.0.copy(world, None, sides, source.len)
     }
 
     #[track_caller]
     unsafe fn upload(&self, target: Ptr, source: &[u8]) -> Result<()> {
-        let (mut world, len) = (
-            self.call(("upload", "cuMemcpyHtoD"), |gpu| gpu.copy_call)?,
-            source.len() as u64,
-        );
+        let (mut world, len) =
+            (self.call(("upload", "cuMemcpyHtoD"), |gpu| gpu.copy_call)?, source.len() as u64);
         if source.is_empty() {
             return Ok(());
         }
@@ -707,10 +633,7 @@ impl Gpu for SimGpu {
             return Ok(());
         }
         let staged = Rc::new(Cell::default());
-        let sides = (
-            self.0.side(&mut world, span)?,
-            Side::slice(Rc::clone(&staged)),
-        );
+        let sides = (self.0.side(&mut world, span)?, Side::slice(Rc::clone(&staged)));
         self.0.copy(world, None, sides, span.len)?;
         let data = staged.take();
         self.0.world().cpu_check_contents(span, data.taint());
@@ -721,11 +644,7 @@ impl Gpu for SimGpu {
     #[track_caller]
     unsafe fn memset(&self, target: Span, value: u8) -> Result<()> {
         let world = self.call(("memset", "cuMemsetD8"), |gpu| gpu.launch)?;
-        if target.is_empty() {
-            Ok(())
-        } else {
-            self.0.memset(world, target, value)
-        }
+        if target.is_empty() { Ok(()) } else { self.0.memset(world, target, value) }
     }
 
     #[track_caller]
@@ -733,10 +652,7 @@ impl Gpu for SimGpu {
         let mut world = self.submit(stream, ("run", "cuLaunchKernel"), |gpu| gpu.launch)?;
         let what = match kernel {
             Kernel::Fill { .. } => "a fill kernel",
-            Kernel::Compare {
-                element_bytes: 1 | 2 | 4 | 8,
-                ..
-            } => "a compare kernel",
+            Kernel::Compare { element_bytes: 1 | 2 | 4 | 8, .. } => "a compare kernel",
             Kernel::Compare { .. } => return Err(self.0.error(&world, CudaCode::INVALID_VALUE)),
             Kernel::Copy { .. } => "a copy kernel",
             Kernel::Reduce { .. } => "a reduce kernel",
@@ -746,22 +662,13 @@ impl Gpu for SimGpu {
             Kernel::Busy(_) => "a busy kernel",
         };
         let timing = kernel_timing(&world);
-        world.enqueue(
-            stream.0.id,
-            Work::Kernel(kernel.clone(), Role::Kernel),
-            what,
-            timing,
-        );
+        world.enqueue(stream.0.id, Work::Kernel(kernel.clone(), Role::Kernel), what, timing);
         Ok(())
     }
 
     #[track_caller]
     unsafe fn launch(&self, stream: &Stream, kernel: UserKernel<'_>) -> Result<()> {
-        let UserKernel {
-            name,
-            launch,
-            model,
-        } = kernel;
+        let UserKernel { name, launch, model } = kernel;
         drop(launch);
         let mut world = self.submit(stream, ("launch", "cuLaunchKernel"), |gpu| gpu.launch)?;
         let timing = kernel_timing(&world);
@@ -776,17 +683,9 @@ impl Gpu for SimGpu {
                 Step::Read(span) => Work::Read(span),
                 Step::Write(span) => Work::WriteUnknown(span),
                 Step::Like(kernel) => Work::Kernel(kernel, Role::Kernel),
-                Step::Compute {
-                    inputs,
-                    outputs,
-                    function,
-                } => {
+                Step::Compute { inputs, outputs, function } => {
                     self.0.start_driver(&mut world, stream.0.id);
-                    Work::Closure(Closure::Compute {
-                        inputs,
-                        outputs,
-                        function,
-                    })
+                    Work::Closure(Closure::Compute { inputs, outputs, function })
                 }
             };
             world.enqueue(stream.0.id, work, name, (0, 0));
@@ -796,9 +695,8 @@ impl Gpu for SimGpu {
 
     #[track_caller]
     fn host_function(&self, stream: &Stream, function: Task) -> Result<()> {
-        let mut world = self.submit(stream, ("host_function", "cuLaunchHostFunc"), |gpu| {
-            gpu.copy_call
-        })?;
+        let mut world =
+            self.submit(stream, ("host_function", "cuLaunchHostFunc"), |gpu| gpu.copy_call)?;
         self.0.start_driver(&mut world, stream.0.id);
         let delay = world.cluster.gpu().host_function;
         world.enqueue(
@@ -818,9 +716,8 @@ impl Gpu for SimGpu {
         condition: Condition,
         flush: bool,
     ) -> Result<()> {
-        let mut world = self.submit(stream, ("wait_value", "cuStreamWaitValue64"), |gpu| {
-            gpu.stream_memop
-        })?;
+        let mut world =
+            self.submit(stream, ("wait_value", "cuStreamWaitValue64"), |gpu| gpu.stream_memop)?;
         self.word(&mut world, flag)?;
         if flush && !world.machine.gpus[stream.1].can_flush_in_wait {
             return Err(self.0.error(&world, CudaCode::NOT_SUPPORTED));
@@ -829,11 +726,7 @@ impl Gpu for SimGpu {
             let timing = memop_timing(&world);
             world.enqueue(
                 stream.0.id,
-                Work::WaitValue {
-                    flag,
-                    condition,
-                    flush,
-                },
+                Work::WaitValue { flag, condition, flush },
                 "wait_value",
                 timing,
             );
@@ -843,9 +736,8 @@ impl Gpu for SimGpu {
 
     #[track_caller]
     unsafe fn write_value(&self, stream: &Stream, flag: Ptr, value: u64) -> Result<()> {
-        let mut world = self.submit(stream, ("write_value", "cuStreamWriteValue64"), |gpu| {
-            gpu.stream_memop
-        })?;
+        let mut world =
+            self.submit(stream, ("write_value", "cuStreamWriteValue64"), |gpu| gpu.stream_memop)?;
         self.word(&mut world, flag)?;
         let timing = memop_timing(&world);
         world.enqueue(

@@ -22,11 +22,7 @@ pub(super) struct Side {
 impl Side {
     /// A slice of the caller's.
     pub fn slice(bytes: Rc<Cell<Data>>) -> Self {
-        Self {
-            end: End::Staged(bytes),
-            kind: MemoryKind::Host,
-            sync_memops: false,
-        }
+        Self { end: End::Staged(bytes), kind: MemoryKind::Host, sync_memops: false }
     }
 
     fn gpu(&self) -> Option<usize> {
@@ -40,11 +36,7 @@ impl Side {
 impl Caller {
     pub(super) fn side(&self, world: &mut World, span: Span) -> Result<Side> {
         let process = &world.processes[self.process as usize];
-        if let Some(pieces) = process
-            .space
-            .resolve(span)
-            .filter(|pieces| !pieces.is_empty())
-        {
+        if let Some(pieces) = process.space.resolve(span).filter(|pieces| !pieces.is_empty()) {
             return Ok(Side {
                 end: End::Memory(span),
                 kind: process.gpus.kind_of(&pieces[0].mapping, span),
@@ -82,30 +74,13 @@ impl Caller {
             }
         }
         let model = world.cluster.gpu();
-        let delay = if from.gpu().and(to.gpu()).is_some() {
-            model.d2d_start
-        } else {
-            model.copy_start
-        };
-        let role = if stream.is_some() {
-            Role::Copy
-        } else {
-            Role::PlainCopy
-        };
+        let delay =
+            if from.gpu().and(to.gpu()).is_some() { model.d2d_start } else { model.copy_start };
+        let role = if stream.is_some() { Role::Copy } else { Role::PlainCopy };
         let (timing, what) = ((delay, model.stream_memop), world.call);
         let id =
             stream.unwrap_or_else(|| world.legacy_stream(self.process, gpu.unwrap_or(own_gpu)));
-        world.enqueue(
-            id,
-            Work::Copy {
-                from: from.end,
-                to: to.end,
-                len,
-                role,
-            },
-            what,
-            timing,
-        );
+        world.enqueue(id, Work::Copy { from: from.end, to: to.end, len, role }, what, timing);
         match stream.is_none() || is_complete_on_return {
             true => self.after_plain_call(world, id, is_complete_on_return),
             false => Ok(()),
@@ -124,23 +99,14 @@ impl Caller {
                 .error(&world, CudaCode::INVALID_VALUE)
                 .with_detail("the memory is pageable"));
         }
-        let gpu = side
-            .gpu()
-            .unwrap_or(world.processes[self.process as usize].gpu);
+        let gpu = side.gpu().unwrap_or(world.processes[self.process as usize].gpu);
         let (id, model) = (world.legacy_stream(self.process, gpu), world.cluster.gpu());
         let (fill, timing) = (
-            Kernel::Fill {
-                target,
-                pattern: Pattern::byte(value),
-            },
+            Kernel::Fill { target, pattern: Pattern::byte(value) },
             (model.kernel_start, model.stream_memop),
         );
         world.enqueue(id, Work::Kernel(fill, Role::PlainCopy), "memset", timing);
-        self.after_plain_call(
-            world,
-            id,
-            side.kind == MemoryKind::Pinned || side.sync_memops,
-        )
+        self.after_plain_call(world, id, side.kind == MemoryKind::Pinned || side.sync_memops)
     }
 
     fn after_plain_call<'a>(

@@ -12,20 +12,16 @@ use crate::world::{Caller, Guard, Wait, World};
 
 pub(super) enum Closure {
     HostFunction(Task),
-    Compute {
-        inputs: Vec<Span>,
-        outputs: Vec<Span>,
-        function: Compute,
-    },
+    Compute { inputs: Vec<Span>, outputs: Vec<Span>, function: Compute },
 }
 
 impl Closure {
     pub fn bytes(&self) -> u64 {
         match self {
             Self::HostFunction(_) => 0,
-            Self::Compute {
-                inputs, outputs, ..
-            } => inputs.iter().chain(outputs).map(|span| span.len).sum(),
+            Self::Compute { inputs, outputs, .. } => {
+                inputs.iter().chain(outputs).map(|span| span.len).sum()
+            }
         }
     }
 }
@@ -34,9 +30,7 @@ impl World {
     pub(super) fn hand_to_driver(&mut self, id: usize) {
         let stream = &mut self.gpus.streams[id];
         stream.phase = Phase::InDriver;
-        let driver = stream
-            .driver
-            .expect("a closure is enqueued with its driver");
+        let driver = stream.driver.expect("a closure is enqueued with its driver");
         self.wake(driver);
     }
 
@@ -46,13 +40,10 @@ impl World {
         inputs: &[Span],
         outputs: &[Span],
     ) -> Attempt<[Vec<Data>; 2]> {
-        let inputs = inputs
-            .iter()
-            .map(|&span| self.gpu_operand(act, span))
-            .collect::<Attempt<_>>()?;
-        let outputs = outputs
-            .iter()
-            .map(|&span| Ok(load(&self.gpu_access(act, span, Mode::Write)?)));
+        let inputs =
+            inputs.iter().map(|&span| self.gpu_operand(act, span)).collect::<Attempt<_>>()?;
+        let outputs =
+            outputs.iter().map(|&span| Ok(load(&self.gpu_access(act, span, Mode::Write)?)));
         Ok([inputs, outputs.collect::<Attempt<_>>()?])
     }
 }
@@ -74,11 +65,8 @@ impl Caller {
         loop {
             let mut world = self.shared.world();
             let driver = world.current;
-            let Some(stream) = world
-                .gpus
-                .streams
-                .get_mut(id)
-                .filter(|stream| stream.driver == driver)
+            let Some(stream) =
+                world.gpus.streams.get_mut(id).filter(|stream| stream.driver == driver)
             else {
                 return;
             };
@@ -102,10 +90,9 @@ impl Caller {
         let Some(op) = world.gpus.streams[id].ops.front_mut() else {
             return;
         };
-        let Work::Closure(closure) = std::mem::replace(
-            &mut op.work,
-            Work::Closure(Closure::HostFunction(Box::new(|| ()))),
-        ) else {
+        let Work::Closure(closure) =
+            std::mem::replace(&mut op.work, Work::Closure(Closure::HostFunction(Box::new(|| ()))))
+        else {
             return;
         };
         let act = world.act(id, &world.gpus.streams[id].ops[0]);
@@ -114,11 +101,7 @@ impl Caller {
                 self.run_host_function(world, id, &act, function);
                 Ok(())
             }
-            Closure::Compute {
-                inputs,
-                outputs,
-                function,
-            } => {
+            Closure::Compute { inputs, outputs, function } => {
                 let operands = world.read_operands(&act, &inputs, &outputs);
                 drop(world);
                 operands.and_then(|operands| self.compute(&act, operands, &outputs, function))
@@ -132,20 +115,12 @@ impl Caller {
 
     fn run_host_function(&self, mut world: Guard<'_>, id: usize, act: &Act, function: Task) {
         let (driver, process) = (world.current, self.process as usize);
-        act.party
-            .iter()
-            .for_each(|party| world.acquire(&party.clock));
-        world.processes[process]
-            .gpus
-            .in_host_function
-            .extend(driver);
+        act.party.iter().for_each(|party| world.acquire(&party.clock));
+        world.processes[process].gpus.in_host_function.extend(driver);
         drop(world);
         function();
         let mut world = self.shared.world();
-        world.processes[process]
-            .gpus
-            .in_host_function
-            .retain(|&thread| Some(thread) != driver);
+        world.processes[process].gpus.in_host_function.retain(|&thread| Some(thread) != driver);
         let done = world.publish();
         world.gpus.streams[id].clock.join(&done);
     }
@@ -164,23 +139,12 @@ impl Caller {
             .unwrap_or(Taint::None);
         let inputs: Vec<_> = inputs.iter().map(Data::contiguous).collect();
         let mut results: Vec<_> = old.iter().map(Data::to_chunk).collect();
-        let read: Vec<&[u8]> = inputs
-            .iter()
-            .map(|(chunk, range)| &chunk[range.clone()])
-            .collect();
-        function(
-            &read,
-            &mut results
-                .iter_mut()
-                .map(|chunk| &mut chunk[..])
-                .collect::<Vec<_>>(),
-        );
+        let read: Vec<&[u8]> = inputs.iter().map(|(chunk, range)| &chunk[range.clone()]).collect();
+        function(&read, &mut results.iter_mut().map(|chunk| &mut chunk[..]).collect::<Vec<_>>());
         let mut world = self.shared.world();
         for (span, chunk) in outputs.iter().zip(results) {
-            let pieces = world.processes[act.process as usize]
-                .space
-                .resolve(*span)
-                .unwrap_or_default();
+            let pieces =
+                world.processes[act.process as usize].space.resolve(*span).unwrap_or_default();
             crate::memory::store(&mut world, &pieces, &Data::from_chunk(chunk).tainted(taint));
         }
         world.activity(act.process);

@@ -54,9 +54,7 @@ pub(super) type Attempt<T> = Result<T, CudaCode>;
 impl Work {
     pub fn awaited(&self) -> String {
         match *self {
-            Self::WaitValue {
-                flag, condition, ..
-            }
+            Self::WaitValue { flag, condition, .. }
             | Self::Kernel(Kernel::WaitFlag { flag, condition }, _) => {
                 format!("the word at {flag:?} to meet {condition:?}")
             }
@@ -72,12 +70,7 @@ impl Work {
             End::Staged(_) => None,
         };
         match *self {
-            Self::Copy {
-                ref from,
-                ref to,
-                len,
-                ..
-            } => (memory(from), memory(to), 2 * len),
+            Self::Copy { ref from, ref to, len, .. } => (memory(from), memory(to), 2 * len),
             Self::Kernel(Kernel::Copy { target, source }, _) => {
                 (Some(source), Some(target.span(source.len)), 2 * source.len)
             }
@@ -147,17 +140,10 @@ impl World {
         let (flag, condition, flush) = match op.work {
             Work::Wait(ref marker) => {
                 let is_reached = marker.reached.get().is_some();
-                marker
-                    .waiters
-                    .borrow_mut()
-                    .extend((!is_reached).then_some(Waiter::Stream(id)));
+                marker.waiters.borrow_mut().extend((!is_reached).then_some(Waiter::Stream(id)));
                 return Ok(is_reached);
             }
-            Work::WaitValue {
-                flag,
-                condition,
-                flush,
-            } => (flag, condition, Some(flush)),
+            Work::WaitValue { flag, condition, flush } => (flag, condition, Some(flush)),
             Work::Kernel(Kernel::WaitFlag { flag, condition }, _) => (flag, condition, None),
             _ => return Ok(true),
         };
@@ -210,11 +196,8 @@ impl World {
     /// Starts the clock on the first piece of work.
     fn occupy(&mut self, id: usize) {
         let stream = &self.gpus.streams[id];
-        let (op, gpu, process) = (
-            &stream.ops[0],
-            stream.gpu,
-            &self.processes[stream.process as usize],
-        );
+        let (op, gpu, process) =
+            (&stream.ops[0], stream.gpu, &self.processes[stream.process as usize]);
         let began_at = op.ready_at.max(self.queue.now);
         let mut at = began_at + op.lead;
         if let Work::Kernel(Kernel::Busy(duration), _) = op.work {
@@ -270,12 +253,7 @@ impl World {
                 submitted: Some(op.submitted.clone()),
             }
         });
-        Act {
-            process: stream.process,
-            gpu: stream.gpu,
-            role,
-            party,
-        }
+        Act { process: stream.process, gpu: stream.gpu, role, party }
     }
 
     fn finish_first(&mut self, id: usize) {
@@ -290,16 +268,12 @@ impl World {
                 self.reach(marker, past);
                 self.activity(process);
             }
-            Work::Wait(marker) => marker
-                .reached
-                .get()
-                .into_iter()
-                .for_each(|(_, past)| stream.clock.join(past)),
+            Work::Wait(marker) => {
+                marker.reached.get().into_iter().for_each(|(_, past)| stream.clock.join(past))
+            }
             &Work::EndBlock(block) => {
                 let party = self.act(id, &op).party;
-                party
-                    .into_iter()
-                    .for_each(|party| self.end_block(process, &party, block));
+                party.into_iter().for_each(|party| self.end_block(process, &party, block));
             }
             work => {
                 let outcome = self.perform(&self.act(id, &op), work);
@@ -386,41 +360,24 @@ impl World {
         };
         let (target, data, mode) = match *kernel {
             Kernel::WaitFlag { .. } | Kernel::Busy(_) => return Ok(()),
-            Kernel::Fill {
-                target,
-                ref pattern,
-            } => (
-                target.ptr,
-                Data::from_pattern(pattern, target.len),
-                Mode::Write,
-            ),
+            Kernel::Fill { target, ref pattern } => {
+                (target.ptr, Data::from_pattern(pattern, target.len), Mode::Write)
+            }
             Kernel::Copy { target, source } => (target, self.gpu_load(act, source)?, Mode::Write),
             Kernel::SetFlag { flag, value } => {
                 aligned(&[flag], 8)?;
                 (flag, Data::from_word(value), Mode::Flag)
             }
             Kernel::Compare { actual, .. } if actual.is_empty() => return Ok(()),
-            Kernel::Compare {
-                actual,
-                ref pattern,
-                element_bytes,
-                mismatches,
-            } => {
+            Kernel::Compare { actual, ref pattern, element_bytes, mismatches } => {
                 aligned(&[mismatches], 8)?;
                 let data = self.gpu_load(act, actual)?;
-                act.party
-                    .iter()
-                    .for_each(|party| self.check_contents(party, actual, data.taint()));
+                act.party.iter().for_each(|party| self.check_contents(party, actual, data.taint()));
                 let count = self.gpu_operand(act, mismatches.span(8))?.to_word();
                 let count = count.wrapping_add(data.mismatches(pattern, element_bytes as usize));
                 (mismatches, Data::from_word(count), Mode::Write)
             }
-            Kernel::Reduce {
-                target,
-                left,
-                right,
-                reduction,
-            } => {
+            Kernel::Reduce { target, left, right, reduction } => {
                 aligned(&[target.ptr, left, right], reduction.data_type.bytes())?;
                 let left = self.gpu_operand(act, left.span(target.len))?;
                 let right = self.gpu_operand(act, right.span(target.len))?;
@@ -434,16 +391,10 @@ impl World {
     fn reach_memory(&mut self, act: &Act, span: Span) -> Attempt<Pieces> {
         let process = &self.processes[act.process as usize];
         let Some(pieces) = process.space.resolve(span) else {
-            act.party
-                .iter()
-                .for_each(|party| self.report_unmapped(act.process, party, span));
+            act.party.iter().for_each(|party| self.report_unmapped(act.process, party, span));
             return Err(CudaCode::ILLEGAL_ADDRESS);
         };
-        let peers = process
-            .gpus
-            .contexts
-            .get(&act.gpu)
-            .map_or(0, |context| context.peers);
+        let peers = process.gpus.contexts.get(&act.gpu).map_or(0, |context| context.peers);
         let obstacle = |Piece { mapping, .. }: &Piece| match (mapping.store.kind, mapping.source) {
             _ if mapping.gpus.get() & bit(act.gpu) != 0 => None,
             (_, Source::Virtual) if act.role == Role::Kernel || mapping.gpus.get() == 0 => {
@@ -452,11 +403,7 @@ impl World {
             _ if act.role != Role::Kernel => None,
             (MemoryKind::Gpu(owner), _) => (peers & bit(owner) == 0)
                 .then_some("it is another GPU's, and peer access is not enabled"),
-            _ => process
-                .gpus
-                .pinned_range(span)
-                .is_none()
-                .then_some("it is pageable host memory"),
+            _ => process.gpus.pinned_range(span).is_none().then_some("it is pageable host memory"),
         };
         let Some(why) = pieces.iter().find_map(obstacle) else {
             return Ok(pieces);
@@ -527,10 +474,7 @@ impl World {
         let inside = self.without_padding(act, target.span(data.len()));
         let pieces = self.gpu_access(act, inside, mode)?;
         store(self, &pieces, data);
-        if pieces
-            .iter()
-            .any(|piece| piece.mapping.store.kind == MemoryKind::Host)
-        {
+        if pieces.iter().any(|piece| piece.mapping.store.kind == MemoryKind::Host) {
             self.activity(act.process);
         }
         Ok(())

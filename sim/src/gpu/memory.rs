@@ -21,18 +21,13 @@ fn require(condition: bool) -> Attempt<()> {
 
 /// The first entry that reaches past `address`, in a map keyed by ends.
 fn reaching<V>(ranges: &BTreeMap<u64, V>, address: u64) -> Option<&V> {
-    ranges
-        .range(address.saturating_add(1)..)
-        .next()
-        .map(|(_, value)| value)
+    ranges.range(address.saturating_add(1)..).next().map(|(_, value)| value)
 }
 
 impl ProcessGpus {
     /// The range from `pin` that holds `span`, and its buffer id.
     pub(super) fn pinned_range(&self, span: Span) -> Option<(Span, u64)> {
-        reaching(&self.pinned, span.address())
-            .copied()
-            .filter(|(range, _)| range.contains(span))
+        reaching(&self.pinned, span.address()).copied().filter(|(range, _)| range.contains(span))
     }
 
     pub(super) fn kind_of(&self, mapping: &Mapping, span: Span) -> MemoryKind {
@@ -51,9 +46,7 @@ impl World {
         len: u64,
     ) -> Attempt<Rc<Store>> {
         require(len > 0)?;
-        let budget = &self
-            .board(self.processes[process as usize].node, gpu)
-            .memory;
+        let budget = &self.board(self.processes[process as usize].node, gpu).memory;
         Store::within(MemoryKind::Gpu(gpu), len, budget).ok_or(CudaCode::OUT_OF_MEMORY)
     }
 
@@ -75,12 +68,8 @@ impl World {
         if len > Space::MAX_BYTES {
             return Err(CudaCode::OUT_OF_MEMORY);
         }
-        let mapping = self.map(
-            process,
-            Store::unlimited(MemoryKind::Host, len),
-            Source::Pinned,
-            None,
-        );
+        let mapping =
+            self.map(process, Store::unlimited(MemoryKind::Host, len), Source::Pinned, None);
         mapping.gpus.set(u64::MAX);
         Ok(mapping.span)
     }
@@ -90,9 +79,7 @@ impl World {
         let pieces = process.space.resolve(span).unwrap_or_default();
         require(
             !pieces.is_empty()
-                && pieces
-                    .iter()
-                    .all(|piece| piece.mapping.store.kind == MemoryKind::Host),
+                && pieces.iter().all(|piece| piece.mapping.store.kind == MemoryKind::Host),
         )?;
         require(pieces[0].mapping.source != Source::Pinned)?;
         if reaching(&process.gpus.pinned, span.address())
@@ -100,18 +87,14 @@ impl World {
         {
             return Err(CudaCode::HOST_MEMORY_ALREADY_REGISTERED);
         }
-        process
-            .gpus
-            .pinned
-            .insert(span.end(), (span, process.space.new_buffer_id()));
+        process.gpus.pinned.insert(span.end(), (span, process.space.new_buffer_id()));
         Ok(())
     }
 
     pub(super) fn unpin(&mut self, process: u32, ptr: Ptr) -> Attempt<()> {
         let gpus = &mut self.processes[process as usize].gpus;
-        let (range, _) = gpus
-            .pinned_range(ptr.span(1))
-            .ok_or(CudaCode::HOST_MEMORY_NOT_REGISTERED)?;
+        let (range, _) =
+            gpus.pinned_range(ptr.span(1)).ok_or(CudaCode::HOST_MEMORY_NOT_REGISTERED)?;
         require(range.address() == ptr.address)?;
         gpus.pinned.remove(&range.end());
         Ok(())
@@ -124,21 +107,14 @@ impl World {
             .mapping_at(ptr.address)
             .filter(|mapping| !matches!(mapping.source, Source::Host | Source::Adopted));
         let (kind, range, buffer_id) = match (known, process.gpus.pinned_range(ptr.span(1))) {
-            (Some(mapping), _) => (
-                process.gpus.kind_of(mapping, mapping.span),
-                mapping.span,
-                mapping.buffer_id,
-            ),
+            (Some(mapping), _) => {
+                (process.gpus.kind_of(mapping, mapping.span), mapping.span, mapping.buffer_id)
+            }
             (None, Some((range, buffer_id))) => (MemoryKind::Pinned, range, buffer_id),
             (None, None) => (MemoryKind::Host, Span::default(), 0),
         };
         let rdma_capable = known.is_some_and(|mapping| self.is_rdma_capable(mapping));
-        PointerInfo {
-            kind,
-            range,
-            buffer_id,
-            rdma_capable,
-        }
+        PointerInfo { kind, range, buffer_id, rdma_capable }
     }
 
     pub(crate) fn is_rdma_capable(&self, mapping: &Mapping) -> bool {
@@ -148,11 +124,7 @@ impl World {
     pub(super) fn can_reach(&self, gpu: usize, peer: usize) -> bool {
         gpu == peer
             || self.cluster.pcie().peer_across_numa
-            || self
-                .cluster
-                .topology()
-                .path(Device::Gpu(gpu), Device::Gpu(peer))
-                < PathType::Sys
+            || self.cluster.topology().path(Device::Gpu(gpu), Device::Gpu(peer)) < PathType::Sys
     }
 
     pub(super) fn reserve(&mut self, process: u32, len: u64) -> Attempt<Span> {
@@ -187,10 +159,8 @@ impl World {
     }
 
     pub(super) fn map_physical(&mut self, process: u32, at: Ptr, physical: usize) -> Attempt<()> {
-        let (store, state) = (
-            Rc::clone(&self.gpus.physical[physical]),
-            &self.processes[process as usize],
-        );
+        let (store, state) =
+            (Rc::clone(&self.gpus.physical[physical]), &self.processes[process as usize]);
         let span = at.span(store.len);
         require(
             reaching(&state.gpus.reservations, at.address)
@@ -205,10 +175,7 @@ impl World {
 
     /// The virtual memory mappings that make up exactly `span`.
     pub(super) fn whole_mappings(&self, process: u32, span: Span) -> Attempt<Vec<Rc<Mapping>>> {
-        let pieces = self.processes[process as usize]
-            .space
-            .resolve(span)
-            .unwrap_or_default();
+        let pieces = self.processes[process as usize].space.resolve(span).unwrap_or_default();
         require(!pieces.is_empty())?;
         require(pieces.iter().all(|piece| {
             piece.mapping.source == Source::Virtual && piece.len == piece.mapping.span.len
@@ -217,30 +184,21 @@ impl World {
     }
 
     pub(super) fn export(&mut self, process: u32, ptr: Ptr) -> Attempt<usize> {
-        let mapping = self.processes[process as usize]
-            .space
-            .mapping_at(ptr.address);
+        let mapping = self.processes[process as usize].space.mapping_at(ptr.address);
         let mapping =
             mapping.filter(|mapping| matches!(mapping.source, Source::Gpu | Source::Virtual));
         self.gpus.exported += 1;
-        self.gpus.exports.insert(
-            self.gpus.exported,
-            Rc::clone(mapping.ok_or(CudaCode::INVALID_VALUE)?),
-        );
+        self.gpus
+            .exports
+            .insert(self.gpus.exported, Rc::clone(mapping.ok_or(CudaCode::INVALID_VALUE)?));
         Ok(self.gpus.exported)
     }
 
     /// The mapping that a handle names, if `process` may use it with `gpu`.
     fn importable(&self, process: u32, gpu: usize, handle: &[u8]) -> Attempt<Rc<Mapping>> {
-        let number = handle
-            .try_into()
-            .map(usize::from_le_bytes)
-            .map_err(|_| CudaCode::INVALID_VALUE)?;
-        let exported = self
-            .gpus
-            .exports
-            .get(&number)
-            .ok_or(CudaCode::INVALID_HANDLE)?;
+        let number =
+            handle.try_into().map(usize::from_le_bytes).map_err(|_| CudaCode::INVALID_VALUE)?;
+        let exported = self.gpus.exports.get(&number).ok_or(CudaCode::INVALID_HANDLE)?;
         let [ours, theirs] =
             [process, exported.process].map(|process| &self.processes[process as usize]);
         let is_freed = exported.source == Source::Gpu && exported.ended.get().is_some();
@@ -292,9 +250,6 @@ impl World {
             return Err(CudaCode::NOT_SUPPORTED);
         }
         require(mappings.iter().any(|mapping| self.is_rdma_capable(mapping)))?;
-        Ok(self.processes[process as usize]
-            .gpus
-            .dmabufs
-            .insert((span, mappings)))
+        Ok(self.processes[process as usize].gpus.dmabufs.insert((span, mappings)))
     }
 }

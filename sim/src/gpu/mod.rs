@@ -97,22 +97,15 @@ impl Gpus {
 
 impl World {
     pub(crate) fn board(&mut self, node: usize, gpu: usize) -> &mut Board {
-        self.gpus
-            .boards
-            .entry((node, gpu))
-            .or_insert_with(|| Board {
-                memory: Budget::new(self.cluster.gpu().memory_bytes),
-                bar1: Budget::new(self.machine.usable_bar1_bytes()),
-                busy_until: 0,
-                busy_for: 0,
-            })
+        self.gpus.boards.entry((node, gpu)).or_insert_with(|| Board {
+            memory: Budget::new(self.cluster.gpu().memory_bytes),
+            bar1: Budget::new(self.machine.usable_bar1_bytes()),
+            busy_until: 0,
+            busy_for: 0,
+        })
     }
 
     fn context(&mut self, process: u32, gpu: usize) -> &mut Context {
-        self.processes[process as usize]
-            .gpus
-            .contexts
-            .entry(gpu)
-            .or_default()
+        self.processes[process as usize].gpus.contexts.entry(gpu).or_default()
     }
 }

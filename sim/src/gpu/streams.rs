@@ -29,10 +29,7 @@ pub(super) struct Marker {
 
 impl Marker {
     fn already(at: Picos, clock: Clock) -> Rc<Self> {
-        Rc::new(Self {
-            reached: (at, clock).into(),
-            waiters: RefCell::default(),
-        })
+        Rc::new(Self { reached: (at, clock).into(), waiters: RefCell::default() })
     }
 }
 
@@ -94,11 +91,7 @@ pub(super) struct Stream {
 
 impl Stream {
     pub fn actor(&self) -> Actor {
-        Actor::Stream {
-            process: self.process,
-            number: self.number,
-            gpu: self.gpu as u32,
-        }
+        Actor::Stream { process: self.process, number: self.number, gpu: self.gpu as u32 }
     }
 
     /// What comes before anything that comes after the finished work.
@@ -159,10 +152,7 @@ impl World {
         }
         let stream = self.gpus.streams.remove(id);
         // A thread that has seen all the work stands for it, so that old lanes do not pile up.
-        let past = match self
-            .own_clock()
-            .map(|own| own.reach(&stream.lane) >= stream.finished)
-        {
+        let past = match self.own_clock().map(|own| own.reach(&stream.lane) >= stream.finished) {
             _ if stream.finished == 0 => Clock::default(),
             Some(true) => self.publish(),
             _ => stream.past(),
@@ -173,10 +163,7 @@ impl World {
         if stream.kind == StreamKind::Blocking {
             context.retired_blocking.get_or_insert_default().join(&past);
         }
-        stream
-            .driver
-            .into_iter()
-            .for_each(|driver| self.wake(driver));
+        stream.driver.into_iter().for_each(|driver| self.wake(driver));
     }
 
     /// Adds the calling thread's work. It runs `delay` from now at the earliest, and `lead` of that
@@ -232,13 +219,7 @@ impl World {
 
     /// The legacy stream and the blocking streams wait for each other's earlier work (S2).
     fn follow_legacy_rules(&mut self, id: usize) {
-        let Stream {
-            process,
-            gpu,
-            kind: StreamKind::Blocking,
-            ..
-        } = self.gpus.streams[id]
-        else {
+        let Stream { process, gpu, kind: StreamKind::Blocking, .. } = self.gpus.streams[id] else {
             return;
         };
         let context = self.context(process, gpu);
@@ -247,12 +228,7 @@ impl World {
         };
         let mut earlier = Vec::new();
         if id == legacy {
-            earlier.extend(
-                context
-                    .retired_blocking
-                    .take()
-                    .map(|past| Marker::already(0, past)),
-            );
+            earlier.extend(context.retired_blocking.take().map(|past| Marker::already(0, past)));
             for other in context.streams.clone() {
                 let stream = &mut self.gpus.streams[other];
                 let is_new =
@@ -310,13 +286,10 @@ impl World {
         let contexts = contexts
             .filter(|(gpu, _)| only.is_none_or(|only| only == **gpu))
             .map(|(_, context)| context);
-        let mut markers: Vec<_> = contexts
-            .clone()
-            .map(|context| Marker::already(0, context.retired.clone()))
-            .collect();
-        let streams: Vec<usize> = contexts
-            .flat_map(|context| context.streams.iter().copied())
-            .collect();
+        let mut markers: Vec<_> =
+            contexts.clone().map(|context| Marker::already(0, context.retired.clone())).collect();
+        let streams: Vec<usize> =
+            contexts.flat_map(|context| context.streams.iter().copied()).collect();
         markers.extend(streams.into_iter().map(|id| self.mark_end(id)));
         markers
     }
@@ -333,11 +306,8 @@ impl World {
 
     /// What a blocked stream waits for may have happened.
     pub(crate) fn resume_stream(&mut self, id: usize) {
-        if let Some(stream) = self
-            .gpus
-            .streams
-            .get_mut(id)
-            .filter(|stream| stream.phase == Phase::Blocked)
+        if let Some(stream) =
+            self.gpus.streams.get_mut(id).filter(|stream| stream.phase == Phase::Blocked)
         {
             stream.phase = Phase::Waking;
             let at = self.cursor + self.delay() / 16;
@@ -350,24 +320,17 @@ impl World {
     pub(crate) fn fail_gpus_of(&mut self, process: u32, code: CudaCode) -> Clock {
         let gpus = &mut self.processes[process as usize].gpus;
         gpus.sticky.get_or_insert(code);
-        let streams: Vec<usize> = gpus
-            .contexts
-            .values()
-            .flat_map(|context| context.streams.clone())
-            .collect();
+        let streams: Vec<usize> =
+            gpus.contexts.values().flat_map(|context| context.streams.clone()).collect();
         let mut all = Clock::default();
-        gpus.contexts
-            .values()
-            .for_each(|context| all.join(&context.retired));
+        gpus.contexts.values().for_each(|context| all.join(&context.retired));
         for id in streams {
             let stream = &mut self.gpus.streams[id];
             if stream.phase == Phase::Blocked {
                 stream.phase = Phase::Idle;
             }
-            let (past, driver) = (
-                stream.past(),
-                stream.driver.filter(|_| stream.phase != Phase::InDriver),
-            );
+            let (past, driver) =
+                (stream.past(), stream.driver.filter(|_| stream.phase != Phase::InDriver));
             for op in std::mem::take(&mut stream.ops) {
                 match &op.work {
                     Work::Mark(marker) => self.reach(marker, past.clone()),
@@ -407,10 +370,7 @@ impl Caller {
         marker: &Marker,
     ) -> Result<Guard<'a>> {
         while marker.reached.get().is_none() {
-            marker
-                .waiters
-                .borrow_mut()
-                .extend(world.current.map(Waiter::Thread));
+            marker.waiters.borrow_mut().extend(world.current.map(Waiter::Thread));
             world = self.wait(world, Wait::directly_for("GPU work"))?;
         }
         Ok(world)
@@ -425,11 +385,7 @@ impl Caller {
         if !world.skips_call() {
             for marker in markers {
                 world = self.wait_for(world, marker)?;
-                marker
-                    .reached
-                    .get()
-                    .into_iter()
-                    .for_each(|(_, past)| world.acquire(past));
+                marker.reached.get().into_iter().for_each(|(_, past)| world.acquire(past));
             }
         }
         world.cursor += world.cluster.gpu().synchronize;
@@ -449,11 +405,7 @@ impl Caller {
 impl World {
     fn learn_that_gpus_stopped(&mut self, process: u32) {
         for marker in self.markers_of(process, None) {
-            marker
-                .reached
-                .get()
-                .into_iter()
-                .for_each(|(_, past)| self.acquire(past));
+            marker.reached.get().into_iter().for_each(|(_, past)| self.acquire(past));
         }
     }
 }

@@ -42,9 +42,7 @@ impl World {
     fn cpu_pieces(&mut self, process: u32, span: Span) -> Option<Pieces> {
         let pieces = self.processes[process as usize].space.resolve(span);
         let on_host = |pieces: &Pieces| {
-            pieces
-                .iter()
-                .all(|piece| piece.mapping.store.kind == MemoryKind::Host)
+            pieces.iter().all(|piece| piece.mapping.store.kind == MemoryKind::Host)
         };
         if pieces.as_ref().is_some_and(on_host) {
             return pieces;
@@ -66,9 +64,7 @@ impl World {
     }
 
     fn cpu_access(&mut self, process: u32, span: Span, mode: Mode) -> Option<Pieces> {
-        let pieces = self
-            .cpu_pieces(process, span)
-            .filter(|_| !span.is_empty())?;
+        let pieces = self.cpu_pieces(process, span).filter(|_| !span.is_empty())?;
         if let Some(party) = self.cpu_party() {
             self.check(&party, span, &pieces, mode);
         }
@@ -121,9 +117,7 @@ impl World {
                 && let Some(released) = &write.released
             {
                 self.acquire(released);
-                write
-                    .seen_at
-                    .set(write.seen_at.get().or(Some(party.clock.tick())));
+                write.seen_at.set(write.seen_at.get().or(Some(party.clock.tick())));
             }
         }
         load(&pieces).to_word()
@@ -145,15 +139,8 @@ impl World {
                 (NonNull::from(&mut chunk[..]), ViewBytes::Own(chunk))
             }
         };
-        let view = OpenView {
-            span,
-            site: self.site,
-            bytes: held,
-        };
-        RawView {
-            bytes,
-            token: self.hosts.views.insert(view) as u64,
-        }
+        let view = OpenView { span, site: self.site, bytes: held };
+        RawView { bytes, token: self.hosts.views.insert(view) as u64 }
     }
 
     /// The access lasts as long as the view, so it is checked again at its end.
@@ -214,16 +201,12 @@ impl World {
         path: Option<&Path>,
         min_len: u64,
     ) -> Result<Rc<Store>, Errno> {
-        let old = path
-            .and_then(|path| self.hosts.files.get(path))
-            .map(|(store, _)| Rc::clone(store));
+        let old =
+            path.and_then(|path| self.hosts.files.get(path)).map(|(store, _)| Rc::clone(store));
         if let Some(long_enough) = old.as_ref().filter(|old| old.len >= min_len.max(1)) {
             return Ok(Rc::clone(long_enough));
         }
-        let (new, mut data) = (
-            host_store(min_len)?,
-            old.map(|old| old.load()).unwrap_or_default(),
-        );
+        let (new, mut data) = (host_store(min_len)?, old.map(|old| old.load()).unwrap_or_default());
         data.append(Data::from_pattern(&Pattern::byte(0), min_len - data.len()));
         new.initialize(&data);
         self.hosts

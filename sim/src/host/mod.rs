@@ -126,8 +126,7 @@ impl Host for SimHost {
 
     #[track_caller]
     fn checkpoint(&self) {
-        self.0
-            .missed(self.0.call("checkpoint", Tempo::Looks, cheap));
+        self.0.missed(self.0.call("checkpoint", Tempo::Looks, cheap));
     }
 
     #[track_caller]
@@ -140,29 +139,23 @@ impl Host for SimHost {
 
     #[track_caller]
     fn join_thread(&self, thread: u32) {
-        self.0
-            .join(self.0.call("join_thread", Tempo::Works, cheap), thread);
+        self.0.join(self.0.call("join_thread", Tempo::Works, cheap), thread);
     }
 
     #[track_caller]
     fn pin_thread(&self, _numa_node: u32) -> Result<()> {
-        self.system(("pin_thread", "sched_setaffinity"), Errno::EINVAL)
-            .map(drop)
+        self.system(("pin_thread", "sched_setaffinity"), Errno::EINVAL).map(drop)
     }
 
     #[track_caller]
     fn new_lock(&self) -> Lock {
         let id = self.0.world().hosts.locks.insert(threads::Lock::default());
-        Lock(
-            self.0
-                .handle(id, |world, id| drop(world.hosts.locks.remove(id))),
-        )
+        Lock(self.0.handle(id, |world, id| drop(world.hosts.locks.remove(id))))
     }
 
     #[track_caller]
     fn lock(&self, lock: &Lock) {
-        self.0
-            .lock(self.0.call("lock", Tempo::Looks, cheap), lock.0.id);
+        self.0.lock(self.0.call("lock", Tempo::Looks, cheap), lock.0.id);
     }
 
     #[track_caller]
@@ -173,10 +166,7 @@ impl Host for SimHost {
     #[track_caller]
     fn new_edge(&self) -> Edge {
         let id = self.0.world().hosts.edges.insert(threads::Edge::default());
-        Edge(
-            self.0
-                .handle(id, |world, id| drop(world.hosts.edges.remove(id))),
-        )
+        Edge(self.0.handle(id, |world, id| drop(world.hosts.edges.remove(id))))
     }
 
     #[track_caller]
@@ -208,9 +198,7 @@ impl Host for SimHost {
     #[track_caller]
     fn map_file(&self, path: Option<&Path>, min_len: u64) -> Result<Span> {
         let mut world = self.system(("map_file", "mmap"), Errno::ENOMEM)?;
-        let store = world
-            .file_store(path, min_len)
-            .map_err(|errno| self.0.error(&world, errno))?;
+        let store = world.file_store(path, min_len).map_err(|errno| self.0.error(&world, errno))?;
         Ok(world.map(self.process(), store, Source::Host, None).span)
     }
 
@@ -251,20 +239,13 @@ impl Host for SimHost {
     #[track_caller]
     unsafe fn read(&self, source: Ptr, target: &mut [u8]) {
         let span = source.span(target.len() as u64);
-        self.touch("read", span.len)
-            .cpu_use(self.process(), span)
-            .copy_to(target);
+        self.touch("read", span.len).cpu_use(self.process(), span).copy_to(target);
     }
 
     #[track_caller]
     unsafe fn write(&self, target: Ptr, source: &[u8]) {
         let mut world = self.touch("write", source.len() as u64);
-        world.cpu_store(
-            self.process(),
-            target,
-            &Data::from_slice(source),
-            Mode::Write,
-        );
+        world.cpu_store(self.process(), target, &Data::from_slice(source), Mode::Write);
     }
 
     #[track_caller]
@@ -277,15 +258,12 @@ impl Host for SimHost {
     #[track_caller]
     unsafe fn fill(&self, target: Span, pattern: &Pattern) {
         let data = Data::from_pattern(pattern, target.len);
-        self.touch("fill", target.len)
-            .cpu_store(self.process(), target.ptr, &data, Mode::Write);
+        self.touch("fill", target.len).cpu_store(self.process(), target.ptr, &data, Mode::Write);
     }
 
     #[track_caller]
     unsafe fn compare(&self, actual: Span, pattern: &Pattern, element_bytes: u32) -> u64 {
-        let data = self
-            .touch("compare", actual.len)
-            .cpu_use(self.process(), actual);
+        let data = self.touch("compare", actual.len).cpu_use(self.process(), actual);
         data.mismatches(pattern, element_bytes as usize)
     }
 
@@ -294,12 +272,7 @@ impl Host for SimHost {
         let mut world = self.touch("reduce", target.len);
         let [left, right] = [left, right]
             .map(|operand| world.cpu_operand(self.process(), operand.span(target.len)));
-        world.cpu_store(
-            self.process(),
-            target.ptr,
-            &left.reduce(&right, reduction),
-            Mode::Write,
-        );
+        world.cpu_store(self.process(), target.ptr, &left.reduce(&right, reduction), Mode::Write);
     }
 
     #[track_caller]
@@ -309,14 +282,11 @@ impl Host for SimHost {
             ViewMode::Read => Tempo::Looks,
             ViewMode::Write => Tempo::Works,
         };
-        self.touch_as(tempo, "a view", span.len)
-            .open_view(self.process(), span, mode)
+        self.touch_as(tempo, "a view", span.len).open_view(self.process(), span, mode)
     }
 
     unsafe fn close_view(&self, view: RawView) {
-        self.0
-            .world()
-            .close_view(self.process(), view.token as usize);
+        self.0.world().close_view(self.process(), view.token as usize);
     }
 
     #[track_caller]
@@ -338,9 +308,8 @@ impl Host for SimHost {
     #[track_caller]
     fn listen(&self, address: SocketAddr) -> Result<Listener> {
         let mut world = self.system(("listen", "bind"), Errno::EADDRINUSE)?;
-        let id = world
-            .listen(self.process(), address)
-            .map_err(|errno| self.0.error(&world, errno))?;
+        let id =
+            world.listen(self.process(), address).map_err(|errno| self.0.error(&world, errno))?;
         Ok(Listener(self.0.handle(id, World::drop_socket)))
     }
 
@@ -351,12 +320,8 @@ impl Host for SimHost {
 
     #[track_caller]
     fn accept(&self, listener: &Listener) -> Result<Option<(Socket, SocketAddr)>> {
-        let mut world = self.0.try_call(
-            ("accept", "accept"),
-            Errno::ENOMEM,
-            Tempo::Looks,
-            system_call,
-        )?;
+        let mut world =
+            self.0.try_call(("accept", "accept"), Errno::ENOMEM, Tempo::Looks, system_call)?;
         let accepted = world.accept(listener.0.id);
         self.0.looked(world, accepted.is_some());
         Ok(accepted.map(|(id, far)| (Socket(self.0.handle(id, World::drop_socket)), far)))
@@ -372,46 +337,29 @@ impl Host for SimHost {
 
     #[track_caller]
     fn send(&self, socket: &Socket, bytes: &[u8]) -> Result<usize> {
-        let mut world = self.0.try_call(
-            ("send", "send"),
-            Errno::ECONNRESET,
-            Tempo::Looks,
-            system_call,
-        )?;
-        let sent = world
-            .send_bytes(socket.0.id, bytes)
-            .map_err(|errno| self.0.error(&world, errno))?;
+        let mut world =
+            self.0.try_call(("send", "send"), Errno::ECONNRESET, Tempo::Looks, system_call)?;
+        let sent =
+            world.send_bytes(socket.0.id, bytes).map_err(|errno| self.0.error(&world, errno))?;
         self.0.looked(world, sent > 0);
         Ok(sent)
     }
 
     #[track_caller]
     fn recv(&self, socket: &Socket, bytes: &mut [u8]) -> Result<Option<usize>> {
-        let mut world = self.0.try_call(
-            ("recv", "recv"),
-            Errno::ECONNRESET,
-            Tempo::Looks,
-            system_call,
-        )?;
-        let received = world
-            .recv_bytes(socket.0.id, bytes)
-            .map_err(|errno| self.0.error(&world, errno))?;
-        self.0
-            .looked(world, received.is_some_and(|count| count > 0));
+        let mut world =
+            self.0.try_call(("recv", "recv"), Errno::ECONNRESET, Tempo::Looks, system_call)?;
+        let received =
+            world.recv_bytes(socket.0.id, bytes).map_err(|errno| self.0.error(&world, errno))?;
+        self.0.looked(world, received.is_some_and(|count| count > 0));
         Ok(received)
     }
 
     #[track_caller]
     fn new_poller(&self) -> Result<Poller> {
-        let id = self
-            .system(("new_poller", "epoll_create1"), Errno::ENOMEM)?
-            .hosts
-            .tcp
-            .new_poller();
-        Ok(Poller(
-            self.0
-                .handle(id, |world, id| world.hosts.tcp.drop_poller(id)),
-        ))
+        let id =
+            self.system(("new_poller", "epoll_create1"), Errno::ENOMEM)?.hosts.tcp.new_poller();
+        Ok(Poller(self.0.handle(id, |world, id| world.hosts.tcp.drop_poller(id))))
     }
 
     #[track_caller]
@@ -431,9 +379,7 @@ impl Host for SimHost {
     #[track_caller]
     fn poll_sockets(&self, poller: &Poller, keys: &mut [u64]) -> usize {
         // It enters the kernel, but not its TCP stack.
-        let mut world = self
-            .0
-            .call("poll_sockets", Tempo::Looks, |world| system_call(world) / 8);
+        let mut world = self.0.call("poll_sockets", Tempo::Looks, |world| system_call(world) / 8);
         let count = world.poll_sockets(poller.0.id, keys);
         self.0.looked(world, count > 0);
         count
@@ -442,9 +388,7 @@ impl Host for SimHost {
     #[track_caller]
     fn resolve(&self, host_name: &str) -> Result<Vec<IpAddr>> {
         let world = self.system(("resolve", "getaddrinfo"), Errno::EAGAIN)?;
-        let node = host_name
-            .strip_prefix("node-")
-            .and_then(|number| number.parse().ok());
+        let node = host_name.strip_prefix("node-").and_then(|number| number.parse().ok());
         let address = match node.filter(|&node| node < world.cluster.node_count()) {
             Some(node) => Some(sockets::node_address(node)),
             None if host_name == "localhost" => Some(Ipv4Addr::LOCALHOST.into()),
@@ -463,26 +407,19 @@ impl Host for SimHost {
         let world = self.system(("interfaces", "getifaddrs"), Errno::ENOMEM)?;
         let own = sockets::node_address(world.processes[self.process() as usize].node);
         let interfaces = [("lo", Ipv4Addr::LOCALHOST.into()), ("eth0", own)];
-        Ok(interfaces
-            .map(|(name, address)| Interface {
-                name: name.to_owned(),
-                address,
-            })
-            .into())
+        Ok(interfaces.map(|(name, address)| Interface { name: name.to_owned(), address }).into())
     }
 
     #[track_caller]
     fn publish_file(&self, path: &Path, contents: &[u8]) -> Result<()> {
-        self.system(("publish_file", "rename"), Errno::EIO)?
-            .publish_file(path, contents);
+        self.system(("publish_file", "rename"), Errno::EIO)?.publish_file(path, contents);
         Ok(())
     }
 
     #[track_caller]
     fn read_file(&self, path: &Path) -> Result<Option<Vec<u8>>> {
         let mut world =
-            self.0
-                .try_call(("read_file", "read"), Errno::EIO, Tempo::Looks, system_call)?;
+            self.0.try_call(("read_file", "read"), Errno::EIO, Tempo::Looks, system_call)?;
         let contents = world.read_file(path);
         self.0.looked(world, contents.is_some());
         Ok(contents)
@@ -491,12 +428,7 @@ impl Host for SimHost {
     #[track_caller]
     fn remove_file(&self, path: &Path) -> Result<()> {
         let mut world = self.system(("remove_file", "unlink"), Errno::EIO)?;
-        world
-            .hosts
-            .files
-            .remove(path)
-            .map(drop)
-            .ok_or_else(|| self.0.error(&world, Errno::ENOENT))
+        world.hosts.files.remove(path).map(drop).ok_or_else(|| self.0.error(&world, Errno::ENOENT))
     }
 
     fn env(&self, name: &str) -> Option<String> {
@@ -522,9 +454,7 @@ impl Host for SimHost {
     fn identity(&self) -> Identity {
         let world = self.0.world();
         let process = &world.processes[self.process() as usize];
-        world
-            .machine
-            .identity(process.node, process.rank, u64::from(self.process()) + 1)
+        world.machine.identity(process.node, process.rank, u64::from(self.process()) + 1)
     }
 
     fn topology(&self) -> Result<Arc<Topology>> {
@@ -533,8 +463,6 @@ impl Host for SimHost {
 
     fn facts(&self) -> Arc<MachineFacts> {
         let world = self.0.world();
-        world
-            .machine
-            .facts(world.processes[self.process() as usize].node)
+        world.machine.facts(world.processes[self.process() as usize].node)
     }
 }

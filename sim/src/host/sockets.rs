@@ -72,11 +72,7 @@ impl Tcp {
     pub fn drop_poller(&mut self, poller: usize) {
         self.pollers.remove(poller);
         for (_, socket) in &mut self.sockets {
-            if socket
-                .watch
-                .take_if(|&mut (watcher, _)| watcher == poller)
-                .is_some()
-            {
+            if socket.watch.take_if(|&mut (watcher, _)| watcher == poller).is_some() {
                 socket.is_candidate = false;
             }
         }
@@ -90,10 +86,9 @@ impl Tcp {
 
     fn unwatch(&mut self, id: usize) {
         let socket = &mut self.sockets[id];
-        if let (Some((poller, _)), true) = (
-            socket.watch.take(),
-            std::mem::take(&mut socket.is_candidate),
-        ) {
+        if let (Some((poller, _)), true) =
+            (socket.watch.take(), std::mem::take(&mut socket.is_candidate))
+        {
             self.pollers[poller].retain(|&candidate| candidate != id);
         }
     }
@@ -162,22 +157,13 @@ impl World {
         let tcp = &mut self.hosts.tcp;
         tcp.connections = tcp.connections.wrapping_add(1);
         let from = SocketAddr::new(
-            if is_local {
-                to.ip()
-            } else {
-                node_address(node)
-            },
+            if is_local { to.ip() } else { node_address(node) },
             FIRST_FREE_PORT | tcp.connections,
         );
         let client = self.new_socket(process, from, node, NEVER);
         let Some(far_node) = far_node else {
             let failure = Arrival::End(Err(Errno::EHOSTUNREACH));
-            self.deliver(
-                client,
-                self.cursor + UNREACHABLE_AFTER,
-                failure,
-                Clock::default(),
-            );
+            self.deliver(client, self.cursor + UNREACHABLE_AFTER, failure, Clock::default());
             return client;
         };
         let at = self.arrival_time(node, far_node, 0);
@@ -187,11 +173,7 @@ impl World {
             let bound = tcp.sockets[listener].address.ip();
             bound.is_unspecified() || bound == to.ip() || (is_local && bound.is_loopback())
         };
-        let Some(listener) = tcp
-            .listeners
-            .get(&(far_node, to.port()))
-            .copied()
-            .filter(hears)
+        let Some(listener) = tcp.listeners.get(&(far_node, to.port())).copied().filter(hears)
         else {
             self.deliver(
                 client,
@@ -374,12 +356,7 @@ impl World {
 
     /// Closes a dead process's sockets. Whoever hears of it comes after all that the process did.
     pub(crate) fn close_sockets_of(&mut self, process: u32, last_deeds: &Clock) {
-        let own = self
-            .hosts
-            .tcp
-            .sockets
-            .iter()
-            .filter(|(_, socket)| socket.process == process);
+        let own = self.hosts.tcp.sockets.iter().filter(|(_, socket)| socket.process == process);
         for id in own.map(|(id, _)| id).collect::<Vec<_>>() {
             if self.hosts.tcp.sockets.contains(id) {
                 self.close_socket(id, last_deeds);
@@ -395,11 +372,7 @@ impl World {
             tcp.listeners.remove(&(node, socket.address.port()));
         }
         // As in Linux, closing with bytes unread resets the connection.
-        let end = if socket.unread_bytes > 0 {
-            Err(Errno::ECONNRESET)
-        } else {
-            Ok(())
-        };
+        let end = if socket.unread_bytes > 0 { Err(Errno::ECONNRESET) } else { Ok(()) };
         for (_, arrival, _) in std::mem::take(&mut socket.inbox) {
             if let Arrival::Connection(unaccepted, _) = arrival {
                 self.drop_socket(unaccepted);

@@ -61,14 +61,7 @@ impl Caller {
                 Wakeup::Activity => "anything to happen in its process",
                 _ => "a wake",
             };
-            match self.wait(
-                world,
-                Wait {
-                    what,
-                    deadline,
-                    wakeup,
-                },
-            ) {
+            match self.wait(world, Wait { what, deadline, wakeup }) {
                 Ok(resumed) => world = resumed,
                 Err(_) => return,
             }
@@ -77,10 +70,7 @@ impl Caller {
         let Some(id) = world.current else {
             return;
         };
-        let seen = (
-            world.processes[process].activity,
-            world.processes[process].hints,
-        );
+        let seen = (world.processes[process].activity, world.processes[process].hints);
         let thread = &mut world.threads[id as usize];
         if wakeup == Wakeup::Activity {
             (thread.seen_activity, thread.seen_hints) = seen;
@@ -98,10 +88,7 @@ impl Caller {
             return Waker::noop().clone();
         };
         let new = || Waker::from(Arc::new(Unparker(Arc::downgrade(&self.shared), id)));
-        world.threads[id as usize]
-            .waker
-            .get_or_insert_with(new)
-            .clone()
+        world.threads[id as usize].waker.get_or_insert_with(new).clone()
     }
 
     pub(super) fn join<'a>(&'a self, mut world: Guard<'a>, thread: u32) {

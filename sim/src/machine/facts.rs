@@ -22,26 +22,18 @@ pub(super) fn bus_id(topology: &Topology, device: Device) -> String {
         Device::Gpu(gpu) => &topology.gpus()[gpu].bus_id,
         Device::Nic(nic) => &topology.nics()[nic].bus_id,
     };
-    stated
-        .clone()
-        .unwrap_or_else(|| made_up_address(topology.slot(device), 0))
+    stated.clone().unwrap_or_else(|| made_up_address(topology.slot(device), 0))
 }
 
 fn made_up_address(vertex: VertexId, device_number: u8) -> String {
-    format!(
-        "{:04x}:{:02x}:{device_number:02x}.0",
-        vertex >> 8,
-        vertex & 0xff
-    )
+    format!("{:04x}:{:02x}:{device_number:02x}.0", vertex >> 8, vertex & 0xff)
 }
 
 impl Machine {
     pub(crate) fn facts(&self, node: usize) -> Arc<MachineFacts> {
         let gpus = 0..self.gpus.len();
         let is_odd = self.cluster.share_left(node, |_| true) < 1.0
-            || gpus
-                .into_iter()
-                .any(|gpu| self.cluster.is_dead(node, Part::NvLink(gpu)));
+            || gpus.into_iter().any(|gpu| self.cluster.is_dead(node, Part::NvLink(gpu)));
         match is_odd {
             true => Arc::new(self.describe(node)),
             false => Arc::clone(self.healthy.get_or_init(|| Arc::new(self.describe(node)))),
@@ -51,9 +43,8 @@ impl Machine {
     fn describe(&self, node: usize) -> MachineFacts {
         let (cluster, topology) = (&self.cluster, self.cluster.topology());
         let gpu = |gpu: usize| {
-            let direct: u32 = (0..self.gpus.len())
-                .map(|peer| topology.direct_nvlinks(gpu, peer))
-                .sum();
+            let direct: u32 =
+                (0..self.gpus.len()).map(|peer| topology.direct_nvlinks(gpu, peer)).sum();
             let links = (direct + topology.gpus()[gpu].nvswitch_links) as usize;
             GpuFacts {
                 pci: self.pci(node, Device::Gpu(gpu), Part::GpuPcie(gpu)),
@@ -87,9 +78,7 @@ impl Machine {
             cuda_version: Some(SIMULATED.to_owned()),
             peer_memory_module: (!self.has(Defect::NoPeerMemory))
                 .then(|| "/sys/module/nvidia_peermem/version".to_owned()),
-            memlock: self
-                .memlock_bytes()
-                .map_or(Memlock::Unlimited, Memlock::Bytes),
+            memlock: self.memlock_bytes().map_or(Memlock::Unlimited, Memlock::Bytes),
             gpus: (0..self.gpus.len()).map(gpu).collect(),
             nics: self.device_names.iter().enumerate().map(nic).collect(),
         }
@@ -99,12 +88,7 @@ impl Machine {
         let topology = self.cluster.topology();
         let slot = topology.slot(device);
         let (gt_per_s, lanes) = self.cluster.pcie().resolve(topology.vertices()[slot].link);
-        let link = |lanes| {
-            Some(PcieLink {
-                gt_per_s: gt_per_s as f32,
-                lanes,
-            })
-        };
+        let link = |lanes| Some(PcieLink { gt_per_s: gt_per_s as f32, lanes });
         let share = self.cluster.share_left(node, |slow| slow == part)
             / self.cluster.share_left(node, |_| false);
         let redirects = self.has(Defect::AcsRedirect);

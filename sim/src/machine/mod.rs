@@ -85,38 +85,31 @@ impl Machine {
     /// Describes the nodes of a cluster.
     pub fn new(cluster: &Cluster, defects: &[Defect]) -> Self {
         let (model, topology) = (cluster.gpu(), cluster.topology());
-        let gpus = topology
-            .gpus()
-            .iter()
-            .enumerate()
-            .map(|(index, gpu)| GpuInfo {
-                name: model.name.clone(),
-                bus_id: facts::bus_id(topology, Device::Gpu(index)),
-                memory_bytes: model.memory_bytes,
-                compute_capability: gpu.compute_capability.unwrap_or(model.compute_capability),
-                granularity_bytes: Space::GRANULARITY_BYTES,
-                rdma_supported: gpu.gdr != Some(false),
-                dmabuf_supported: model.dmabuf && !defects.contains(&Defect::NoDmaBuf),
-                writes_ordering: match model.writes_ordering {
-                    0 => WritesOrdering::None,
-                    1..200 => WritesOrdering::Owner,
-                    _ => WritesOrdering::AllGpus,
-                },
-                split_path: model.split_path,
-                can_flush: true,
-                // Hopper, which orders its own work after a NIC's writes, does not offer it (G12).
-                can_flush_in_wait: !(1..200).contains(&model.writes_ordering),
-            });
+        let gpus = topology.gpus().iter().enumerate().map(|(index, gpu)| GpuInfo {
+            name: model.name.clone(),
+            bus_id: facts::bus_id(topology, Device::Gpu(index)),
+            memory_bytes: model.memory_bytes,
+            compute_capability: gpu.compute_capability.unwrap_or(model.compute_capability),
+            granularity_bytes: Space::GRANULARITY_BYTES,
+            rdma_supported: gpu.gdr != Some(false),
+            dmabuf_supported: model.dmabuf && !defects.contains(&Defect::NoDmaBuf),
+            writes_ordering: match model.writes_ordering {
+                0 => WritesOrdering::None,
+                1..200 => WritesOrdering::Owner,
+                _ => WritesOrdering::AllGpus,
+            },
+            split_path: model.split_path,
+            can_flush: true,
+            // Hopper, which orders its own work after a NIC's writes, does not offer it (G12).
+            can_flush_in_wait: !(1..200).contains(&model.writes_ordering),
+        });
         let (mut names, mut ports) = (Vec::<String>::new(), Vec::new());
         for (index, nic) in topology.nics().iter().enumerate() {
-            let device = names
-                .iter()
-                .position(|name| *name == nic.name)
-                .unwrap_or_else(|| {
-                    names.push(nic.name.clone());
-                    ports.push(Vec::new());
-                    names.len() - 1
-                });
+            let device = names.iter().position(|name| *name == nic.name).unwrap_or_else(|| {
+                names.push(nic.name.clone());
+                ports.push(Vec::new());
+                names.len() - 1
+            });
             ports[device].push(index);
         }
         Self {
@@ -202,11 +195,7 @@ impl Machine {
         Identity {
             host_name: shared_name.unwrap_or_else(|| format!("node-{node}")),
             boot_id: format!("simulated-{node}"),
-            shared_memory_mount: if self.has(Defect::IsolatedContainers) {
-                rank.into()
-            } else {
-                0
-            },
+            shared_memory_mount: if self.has(Defect::IsolatedContainers) { rank.into() } else { 0 },
             process,
         }
     }

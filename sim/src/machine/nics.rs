@@ -68,11 +68,7 @@ impl Machine {
             .filter(|&lid| lid < 0xc000 && link_layer == LinkLayer::InfiniBand);
         let share = self.cluster.share_left(node, |part| part == Part::Nic(nic));
         PortInfo {
-            state: if is_down {
-                PortState::Down
-            } else {
-                PortState::Active
-            },
+            state: if is_down { PortState::Down } else { PortState::Active },
             link_layer,
             lid: lid.unwrap_or(0),
             mtu_bytes: self.mtu_bytes(node),
@@ -104,11 +100,7 @@ impl Machine {
         table
             .iter()
             .zip(0..)
-            .map(|(&(ip, kind), index)| GidEntry {
-                index,
-                gid: Gid(ip.octets()),
-                kind,
-            })
+            .map(|(&(ip, kind), index)| GidEntry { index, gid: Gid(ip.octets()), kind })
             .collect()
     }
 
@@ -120,30 +112,20 @@ impl Machine {
         nic: usize,
         peer: &PeerAddress,
     ) -> Result<Option<(usize, usize)>, Errno> {
-        let (own, nics) = (
-            self.port_info(node, nic, false),
-            self.cluster.topology().nics().len(),
-        );
+        let (own, nics) = (self.port_info(node, nic, false), self.cluster.topology().nics().len());
         let source = match peer.route {
-            Some(route) => self
-                .gids(node, nic)
-                .get(usize::from(route.source_gid_index))
-                .copied(),
+            Some(route) => self.gids(node, nic).get(usize::from(route.source_gid_index)).copied(),
             None if own.route_required => return Err(Errno::EINVAL),
             None => None,
         };
         let serial = match peer.route.map(|route| route.gid.ip()) {
             Some(_) if source.is_none() => return Err(Errno::EINVAL),
-            Some(ip) if own.route_required => {
-                ip.to_ipv4_mapped().map_or(u128::from(ip) as u32, |ip| {
-                    u32::from(ip).wrapping_sub(FIRST_IPV4)
-                })
-            }
+            Some(ip) if own.route_required => ip
+                .to_ipv4_mapped()
+                .map_or(u128::from(ip) as u32, |ip| u32::from(ip).wrapping_sub(FIRST_IPV4)),
             _ => peer.lid.into(),
         };
-        let far = (serial as usize)
-            .checked_sub(1)
-            .map(|index| (index / nics, index % nics));
+        let far = (serial as usize).checked_sub(1).map(|index| (index / nics, index % nics));
         let far = far.filter(|&(far_node, far_nic)| {
             far_node < self.cluster.node_count()
                 && self.link_layer(far_node, far_nic) == own.link_layer

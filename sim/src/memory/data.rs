@@ -25,11 +25,7 @@ pub(crate) enum Taint {
 impl Taint {
     /// What to report of an operand. Unknown bytes give an unknown result, which is no mistake.
     pub fn of_operand(self) -> Self {
-        if self == Self::Unknown {
-            Self::None
-        } else {
-            self
-        }
+        if self == Self::Unknown { Self::None } else { self }
     }
 }
 
@@ -91,11 +87,7 @@ pub(crate) struct Data {
 
 impl Data {
     fn of(len: u64, bytes: Bytes, taint: Taint) -> Self {
-        let parts = if len == 0 {
-            smallvec![]
-        } else {
-            smallvec![(len, Extent { bytes, taint })]
-        };
+        let parts = if len == 0 { smallvec![] } else { smallvec![(len, Extent { bytes, taint })] };
         Self { parts }
     }
 
@@ -111,11 +103,7 @@ impl Data {
     }
 
     pub fn from_chunk(chunk: Chunk) -> Self {
-        Self::of(
-            chunk.len() as u64,
-            Bytes::Shared(Rc::new(chunk), 0),
-            Taint::None,
-        )
+        Self::of(chunk.len() as u64, Bytes::Shared(Rc::new(chunk), 0), Taint::None)
     }
 
     pub fn from_word(word: u64) -> Self {
@@ -136,17 +124,11 @@ impl Data {
 
     /// The gravest taint of any byte.
     pub fn taint(&self) -> Taint {
-        self.parts
-            .iter()
-            .map(|(_, extent)| extent.taint)
-            .max()
-            .unwrap_or(Taint::None)
+        self.parts.iter().map(|(_, extent)| extent.taint).max().unwrap_or(Taint::None)
     }
 
     pub fn tainted(mut self, taint: Taint) -> Self {
-        self.parts
-            .iter_mut()
-            .for_each(|(_, extent)| extent.taint = taint);
+        self.parts.iter_mut().for_each(|(_, extent)| extent.taint = taint);
         self
     }
 
@@ -163,8 +145,7 @@ impl Data {
                 reached = held.start;
             }
             let end = held.end.min(range.end);
-            self.parts
-                .push((end - reached, extent.after(reached - held.start)));
+            self.parts.push((end - reached, extent.after(reached - held.start)));
             reached = end;
             if reached == range.end {
                 return;
@@ -175,10 +156,7 @@ impl Data {
 
     /// Takes runs from the front, in time proportional to what is taken.
     pub fn reader(&self) -> Reader<'_> {
-        Reader {
-            parts: &self.parts,
-            skipped: 0,
-        }
+        Reader { parts: &self.parts, skipped: 0 }
     }
 
     pub fn slice(&self, offset: u64, len: u64) -> Self {
@@ -206,15 +184,9 @@ impl Data {
     pub fn contiguous(&self) -> (Rc<Chunk>, Range<usize>) {
         let len = self.len() as usize;
         match &self.parts[..] {
-            [
-                (
-                    _,
-                    Extent {
-                        bytes: Bytes::Shared(chunk, start),
-                        ..
-                    },
-                ),
-            ] => (Rc::clone(chunk), *start..start + len),
+            [(_, Extent { bytes: Bytes::Shared(chunk, start), .. })] => {
+                (Rc::clone(chunk), *start..start + len)
+            }
             _ => (Rc::new(self.to_chunk()), 0..len),
         }
     }
@@ -234,22 +206,10 @@ impl Data {
                 let (chunk, range) = run.slice(0, len).contiguous();
                 expected.mismatches(&chunk[range], element_bytes)
             };
-            wrong += match (
-                &run.parts[..],
-                run.period(&[expected.tile().len(), element_bytes]),
-            ) {
-                (
-                    [
-                        (
-                            _,
-                            Extent {
-                                bytes: Bytes::Pattern(actual),
-                                ..
-                            },
-                        ),
-                    ],
-                    _,
-                ) if *actual == expected => 0,
+            wrong += match (&run.parts[..], run.period(&[expected.tile().len(), element_bytes])) {
+                ([(_, Extent { bytes: Bytes::Pattern(actual), .. })], _) if *actual == expected => {
+                    0
+                }
                 (_, Some(period)) if period < len => {
                     count(period) * (len / period) + count(len % period)
                 }
@@ -264,15 +224,13 @@ impl Data {
     pub fn reduce(&self, right: &Self, reduction: Reduction) -> Self {
         let element_bytes = reduction.data_type.bytes();
         let (mut lefts, mut rights, mut result) = (self.reader(), right.reader(), Self::default());
-        while let (Some(a), Some(b)) = (
-            lefts.next_run(element_bytes),
-            rights.next_run(element_bytes),
-        ) {
+        while let (Some(a), Some(b)) =
+            (lefts.next_run(element_bytes), rights.next_run(element_bytes))
+        {
             let len = a.min(b);
             let (left, right) = (lefts.take(len), rights.take(len));
-            let period = right
-                .period(&[])
-                .and_then(|other| left.period(&[other as usize, element_bytes]));
+            let period =
+                right.period(&[]).and_then(|other| left.period(&[other as usize, element_bytes]));
             let bytes = match period.map(|period| period as usize) {
                 Some(period @ ..=Pattern::MAX_TILE_BYTES) => {
                     let [mut tile, mut other] = [[0; Pattern::MAX_TILE_BYTES]; 2];
@@ -317,10 +275,7 @@ pub(crate) struct Reader<'a> {
 impl Reader<'_> {
     fn next(&mut self, at_most: u64) -> Option<(u64, Extent)> {
         let ((len, extent), rest) = self.parts.split_first().filter(|_| at_most > 0)?;
-        let part = (
-            (len - self.skipped).min(at_most),
-            extent.after(self.skipped),
-        );
+        let part = ((len - self.skipped).min(at_most), extent.after(self.skipped));
         self.skipped += part.0;
         if self.skipped == *len {
             (self.parts, self.skipped) = (rest, 0);
@@ -333,18 +288,9 @@ impl Reader<'_> {
         let element = element_bytes as u64;
         let first = self.parts.first()?.0 - self.skipped;
         let left = || {
-            self.parts
-                .iter()
-                .take(element_bytes)
-                .map(|(len, _)| len)
-                .sum::<u64>()
-                - self.skipped
+            self.parts.iter().take(element_bytes).map(|(len, _)| len).sum::<u64>() - self.skipped
         };
-        Some(if first >= element {
-            first - first % element
-        } else {
-            element.min(left())
-        })
+        Some(if first >= element { first - first % element } else { element.min(left()) })
     }
 
     pub fn take(&mut self, mut len: u64) -> Data {

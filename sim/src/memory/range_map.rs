@@ -35,10 +35,7 @@ impl<V: Splittable + Clone> RangeMap<V> {
             && *start < point
         {
             let rest = value.after(point - *start);
-            let front = (
-                std::mem::replace(start, point),
-                std::mem::replace(value, rest),
-            );
+            let front = (std::mem::replace(start, point), std::mem::replace(value, rest));
             self.0.insert(point, front);
         }
     }
@@ -49,9 +46,7 @@ impl<V: Splittable + Clone> RangeMap<V> {
         } else if !range.is_empty() {
             self.split_at(range.start);
             self.split_at(range.end);
-            self.0
-                .extract_if(range.start + 1..range.end, |_, _| true)
-                .for_each(drop);
+            self.0.extract_if(range.start + 1..range.end, |_, _| true).for_each(drop);
             self.0.insert(range.end, (range.start, value));
         }
     }
@@ -75,10 +70,7 @@ impl<V: Splittable + Clone> RangeMap<V> {
             change(value);
             reached = end;
         }
-        for gap in gaps
-            .into_iter()
-            .chain((reached < range.end).then_some(reached..range.end))
-        {
+        for gap in gaps.into_iter().chain((reached < range.end).then_some(reached..range.end)) {
             let mut value = V::default();
             change(&mut value);
             self.0.insert(gap.end, (gap.start, value));

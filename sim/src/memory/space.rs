@@ -61,8 +61,7 @@ impl Store {
 
     /// Gives it contents that no actor wrote.
     pub fn initialize(&self, data: &Data) {
-        data.reader()
-            .write_to(&mut self.contents.borrow_mut(), 0..self.len);
+        data.reader().write_to(&mut self.contents.borrow_mut(), 0..self.len);
     }
 }
 
@@ -135,12 +134,7 @@ impl Piece {
     }
 
     pub fn last_write(&self) -> Option<Rc<Access>> {
-        self.mapping
-            .store
-            .shadow
-            .borrow()
-            .last_write(self.offset)
-            .cloned()
+        self.mapping.store.shadow.borrow().last_write(self.offset).cloned()
     }
 }
 
@@ -218,10 +212,7 @@ impl Space {
 
     pub fn return_address(&mut self, span: Span, on_gpu: bool) {
         let room = span.len.next_multiple_of(grain(span.len, on_gpu));
-        self.vacant
-            .entry((room, on_gpu))
-            .or_default()
-            .push(span.address());
+        self.vacant.entry((room, on_gpu)).or_default().push(span.address());
     }
 
     pub fn mapping_at(&self, address: u64) -> Option<&Rc<Mapping>> {
@@ -315,8 +306,7 @@ impl World {
             space.return_address(mapping.span, mapping.store.kind != MemoryKind::Host);
         }
         mapping.ended.set(Some(site));
-        self.origins
-            .end(mapping.span.ptr.tag, mapping.process, site);
+        self.origins.end(mapping.span.ptr.tag, mapping.process, site);
         if let Some(&(_, registered)) = mapping.regions.borrow().first()
             && !mapping.watched.get()
         {
@@ -344,25 +334,15 @@ impl World {
         if let Some(party) = self.cpu_party() {
             self.check_pointer(&party, ptr.span(0));
         }
-        let mapping = self.processes[process as usize]
-            .space
-            .mapping_at(ptr.address)?;
+        let mapping = self.processes[process as usize].space.mapping_at(ptr.address)?;
         (mapping.span.address() == ptr.address && sources.contains(&mapping.source))
             .then(|| Rc::clone(mapping))
     }
 
     /// Frees a mapping on behalf of the calling thread, which `waited` for the GPU or not (S11).
     pub(crate) fn free(&mut self, mapping: &Rc<Mapping>, waited: bool) {
-        if let Some(party) = self
-            .cpu_party()
-            .filter(|_| mapping.source != Source::Import)
-        {
-            self.check_release(
-                &party,
-                mapping.span,
-                &[Piece::of(mapping, mapping.span)],
-                waited,
-            );
+        if let Some(party) = self.cpu_party().filter(|_| mapping.source != Source::Import) {
+            self.check_release(&party, mapping.span, &[Piece::of(mapping, mapping.span)], waited);
         }
         self.unmap(mapping, self.site);
     }

@@ -53,11 +53,7 @@ pub(super) struct Completions<E: Environment> {
 
 impl<E: Environment> Default for Completions<E> {
     fn default() -> Self {
-        Self {
-            queues: Slab::new(),
-            notifiers: Slab::new(),
-            overruns: Vec::new(),
-        }
+        Self { queues: Slab::new(), notifiers: Slab::new(), overruns: Vec::new() }
     }
 }
 
@@ -89,9 +85,7 @@ impl<E: Environment> Completions<E> {
     }
 
     pub fn remove_entries_of(&mut self, cq: usize, qp: u32) {
-        self.queues[cq]
-            .entries
-            .retain(|(_, entry)| entry.completion.qp != qp);
+        self.queues[cq].entries.retain(|(_, entry)| entry.completion.qp != qp);
     }
 
     pub fn notifier_of(&self, cq: usize) -> Option<usize> {
@@ -99,10 +93,7 @@ impl<E: Environment> Completions<E> {
     }
 
     pub fn objects(&self) -> impl Iterator<Item = (Object, E::Origin)> {
-        let queues = self
-            .queues
-            .iter()
-            .map(|(id, queue)| (Object::Cq(id), queue.origin));
+        let queues = self.queues.iter().map(|(id, queue)| (Object::Cq(id), queue.origin));
         let notifiers = self.notifiers.iter();
         queues.chain(notifiers.map(|(id, notifier)| (Object::Notifier(id), notifier.origin)))
     }
@@ -152,10 +143,11 @@ impl<E: Environment> Context<E> {
     /// A new completion channel.
     pub fn create_notifier(&mut self, env: &E) -> Result<usize, Refusal> {
         self.device.alive()?;
-        Ok(self.device.completions.notifiers.insert(Notifier {
-            events: VecDeque::new(),
-            origin: env.origin(),
-        }))
+        Ok(self
+            .device
+            .completions
+            .notifiers
+            .insert(Notifier { events: VecDeque::new(), origin: env.origin() }))
     }
 
     /// A new completion queue, and its real size (V9).
@@ -166,10 +158,7 @@ impl<E: Environment> Context<E> {
         notifier: Option<usize>,
     ) -> Result<(usize, u32), Refusal> {
         self.device.alive()?;
-        require(
-            (1..=Limits::CQ_ENTRIES).contains(&entries),
-            "the size is out of range",
-        )?;
+        require((1..=Limits::CQ_ENTRIES).contains(&entries), "the size is out of range")?;
         let queue = Queue {
             entries: VecDeque::new(),
             requested: entries,
@@ -179,10 +168,7 @@ impl<E: Environment> Context<E> {
             unacknowledged_events: 0,
             origin: env.origin(),
         };
-        Ok((
-            self.device.completions.queues.insert(queue),
-            ring_capacity(entries),
-        ))
+        Ok((self.device.completions.queues.insert(queue), ring_capacity(entries)))
     }
 
     /// Takes the oldest completions that the CPU can see.
@@ -194,10 +180,7 @@ impl<E: Environment> Context<E> {
     ) -> Result<usize, Refusal> {
         let queue = &mut self.device.completions.queues[cq];
         if queue.overran {
-            return Err(Refusal::new(
-                Errno::EOVERFLOW,
-                "the completion queue has overrun",
-            ));
+            return Err(Refusal::new(Errno::EOVERFLOW, "the completion queue has overrun"));
         }
         let (now, mut count) = (env.now(), 0);
         while count < out.len()
@@ -217,17 +200,12 @@ impl<E: Environment> Context<E> {
 
     /// Asks for one event.
     pub fn arm(&mut self, env: &E, cq: usize, solicited_only: bool) {
-        let Completions {
-            queues, notifiers, ..
-        } = &mut self.device.completions;
+        let Completions { queues, notifiers, .. } = &mut self.device.completions;
         let queue = &mut queues[cq];
         let solicited_only = solicited_only && queue.armed != Some(false);
         // What the CPU cannot see yet counts as added after this call.
         let mut unseen = queue.entries.iter().filter(|(at, _)| *at > env.now());
-        match (
-            unseen.find(|(_, entry)| entry.fires(solicited_only)),
-            queue.notifier,
-        ) {
+        match (unseen.find(|(_, entry)| entry.fires(solicited_only)), queue.notifier) {
             (Some(&(at, _)), Some(notifier)) => notifiers[notifier].events.push_back((at, cq)),
             _ => queue.armed = Some(solicited_only),
         }
@@ -235,9 +213,7 @@ impl<E: Environment> Context<E> {
 
     /// The queue of a channel's oldest event, if one is due.
     pub fn next_cq_event(&mut self, env: &E, notifier: usize) -> Option<usize> {
-        let Completions {
-            queues, notifiers, ..
-        } = &mut self.device.completions;
+        let Completions { queues, notifiers, .. } = &mut self.device.completions;
         let events = &mut notifiers[notifier].events;
         let (_, cq) = events.remove(events.iter().position(|&(at, _)| at <= env.now())?)?;
         queues[cq].unacknowledged_events += 1;
@@ -262,12 +238,7 @@ impl<E: Environment> Context<E> {
 
     /// Why a thread that sleeps on this channel for good has missed its wake-up, if it has.
     pub fn lost_wakeup(&self, notifier: usize) -> Option<Violation<E::Origin>> {
-        let queues = self
-            .device
-            .completions
-            .queues
-            .iter()
-            .map(|(_, queue)| queue);
+        let queues = self.device.completions.queues.iter().map(|(_, queue)| queue);
         let mut own = queues.filter(|queue| queue.notifier == Some(notifier));
         own.find_map(|queue| {
             let summary = match (queue.armed, queue.entries.len()) {

@@ -47,21 +47,9 @@ type Names = &'static [&'static str];
 fn rules(from: QpState, to: QpState) -> Option<(Names, Names)> {
     use QpState::{Error, Init, ReadyToReceive, ReadyToSend, Reset, SendQueueDrained};
     const TO_INIT: Names = &["pkey_index", "port", "access"];
-    const TO_RTR: Names = &[
-        "peer",
-        "mtu_bytes",
-        "peer_qp",
-        "recv_psn",
-        "max_dest_rd_atomic",
-        "min_rnr_timer",
-    ];
-    const TO_RTS: Names = &[
-        "send_psn",
-        "timeout",
-        "retry_count",
-        "rnr_retry",
-        "max_rd_atomic",
-    ];
+    const TO_RTR: Names =
+        &["peer", "mtu_bytes", "peer_qp", "recv_psn", "max_dest_rd_atomic", "min_rnr_timer"];
+    const TO_RTS: Names = &["send_psn", "timeout", "retry_count", "rnr_retry", "max_rd_atomic"];
     const WHILE_SENDING: Names = &["access", "min_rnr_timer"];
     Some(match (from, to) {
         (Reset, Error) => return None,
@@ -78,12 +66,8 @@ fn rules(from: QpState, to: QpState) -> Option<(Names, Names)> {
 }
 
 fn check_move(from: QpState, to: QpState, attributes: &QpAttributes) -> Result<(), Refusal> {
-    let refuse = |why| {
-        Err(Refusal::new(
-            Errno::EINVAL,
-            format!("the move from {from} to {to} {why}"),
-        ))
-    };
+    let refuse =
+        |why| Err(Refusal::new(Errno::EINVAL, format!("the move from {from} to {to} {why}")));
     let Some((required, optional)) = rules(from, to) else {
         return refuse("is not allowed".to_owned());
     };
@@ -104,28 +88,13 @@ fn check_move(from: QpState, to: QpState, attributes: &QpAttributes) -> Result<(
 fn check_values(limits: &Limits, attributes: &QpAttributes) -> Result<(), Refusal> {
     let within = |values: [Option<u8>; 2], max| values.iter().flatten().all(|&value| value <= max);
     let ports = [attributes.port, attributes.peer.map(|peer| peer.port)];
-    require(
-        within(ports, limits.ports) && !ports.contains(&Some(0)),
-        "there is no such port",
-    )?;
+    require(within(ports, limits.ports) && !ports.contains(&Some(0)), "there is no such port")?;
     let mtu_exists = |mtu: u32| mtu.is_power_of_two() && (256..=4096).contains(&mtu);
-    require(
-        attributes.mtu_bytes.is_none_or(mtu_exists),
-        "the MTU is none of 256 to 4096",
-    )?;
+    require(attributes.mtu_bytes.is_none_or(mtu_exists), "the MTU is none of 256 to 4096")?;
     let reads = [attributes.max_rd_atomic, attributes.max_dest_rd_atomic];
-    require(
-        within(reads, Limits::RD_ATOMIC),
-        "more reads in flight than the device allows",
-    )?;
-    require(
-        within([attributes.timeout, attributes.min_rnr_timer], 31),
-        "a timer is above 31",
-    )?;
-    require(
-        within([attributes.retry_count, attributes.rnr_retry], 7),
-        "a retry count is above 7",
-    )
+    require(within(reads, Limits::RD_ATOMIC), "more reads in flight than the device allows")?;
+    require(within([attributes.timeout, attributes.min_rnr_timer], 31), "a timer is above 31")?;
+    require(within([attributes.retry_count, attributes.rnr_retry], 7), "a retry count is above 7")
 }
 
 impl<E: Environment> QueuePair<E> {
@@ -140,8 +109,7 @@ impl<E: Environment> QueuePair<E> {
         check_values(&device.limits, attributes)?;
         if let (Some(peer), Some(peer_qp)) = (&attributes.peer, attributes.peer_qp) {
             let unresolved = |errno| Refusal::new(errno, "the peer's address cannot be resolved");
-            env.connect(self.number, peer, peer_qp)
-                .map_err(unresolved)?;
+            env.connect(self.number, peer, peer_qp).map_err(unresolved)?;
         }
         match to {
             QpState::Reset => self.reset(device, env),
@@ -182,16 +150,14 @@ impl Connection {
             );
             return Some(Violation::new(FindingKind::MtuMismatch, summary));
         }
-        [(self, peer), (peer, self)]
-            .into_iter()
-            .find_map(|(from, to)| {
-                let sent = from.send_psn.filter(|&psn| psn != to.recv_psn)?;
-                let summary = format!(
-                    "queue pair {} sends from sequence number {sent}, but its peer {} expects {}",
-                    from.qp, to.qp, to.recv_psn
-                );
-                Some(Violation::new(FindingKind::PsnMismatch, summary))
-            })
+        [(self, peer), (peer, self)].into_iter().find_map(|(from, to)| {
+            let sent = from.send_psn.filter(|&psn| psn != to.recv_psn)?;
+            let summary = format!(
+                "queue pair {} sends from sequence number {sent}, but its peer {} expects {}",
+                from.qp, to.qp, to.recv_psn
+            );
+            Some(Violation::new(FindingKind::PsnMismatch, summary))
+        })
     }
 }
 
@@ -203,18 +169,13 @@ impl<E: Environment> Context<E> {
         qp: u32,
         attributes: &QpAttributes,
     ) -> Result<(), Refusal> {
-        self.drive(env, qp, |qp, device, env| {
-            qp.modify(device, env, attributes)
-        })
-        .unwrap_or_else(|| require(false, "there is no such queue pair"))
+        self.drive(env, qp, |qp, device, env| qp.modify(device, env, attributes))
+            .unwrap_or_else(|| require(false, "there is no such queue pair"))
     }
 
     /// A queue pair's state, and every attribute set since its last reset.
     pub fn query_qp(&self, qp: u32) -> Option<QpAttributes> {
-        self.qps.get(&qp).map(|qp| QpAttributes {
-            state: Some(qp.state),
-            ..qp.attributes
-        })
+        self.qps.get(&qp).map(|qp| QpAttributes { state: Some(qp.state), ..qp.attributes })
     }
 
     /// The settings of a connected queue pair that has carried nothing yet. One that has may be

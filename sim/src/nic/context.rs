@@ -29,18 +29,11 @@ pub struct Refusal {
 impl Refusal {
     /// A refusal with its reason.
     pub fn new(errno: Errno, reason: impl Into<Cow<'static, str>>) -> Self {
-        Self {
-            errno,
-            reason: reason.into(),
-            queue_full: false,
-        }
+        Self { errno, reason: reason.into(), queue_full: false }
     }
 
     pub(super) fn of_full_queue(reason: String) -> Self {
-        Self {
-            queue_full: true,
-            ..Self::new(Errno::ENOMEM, reason)
-        }
+        Self { queue_full: true, ..Self::new(Errno::ENOMEM, reason) }
     }
 }
 
@@ -169,10 +162,7 @@ impl<E: Environment> Context<E> {
             domains: Slab::new(),
             events: VecDeque::new(),
         };
-        Self {
-            device,
-            qps: FxHashMap::default(),
-        }
+        Self { device, qps: FxHashMap::default() }
     }
 
     /// A new protection domain.
@@ -230,10 +220,7 @@ impl<E: Environment> Context<E> {
         let fits = size.send_depth.max(size.recv_depth) <= Limits::QUEUE_DEPTH
             && size.send_sges.max(size.recv_sges) <= Limits::SGES
             && size.inline_bytes <= self.device.limits.max_inline_bytes;
-        require(
-            fits,
-            "a depth, a number of entries or the inline size exceeds the device's",
-        )?;
+        require(fits, "a depth, a number of entries or the inline size exceeds the device's")?;
         size.send_depth = habits.queue_depth(size.send_depth);
         size.recv_depth = habits.queue_depth(size.recv_depth);
         let qp = QueuePair::new(number, setup, env.origin());
@@ -250,12 +237,7 @@ impl<E: Environment> Context<E> {
             .chain(device.regions.objects())
             .chain(shared_queues.map(|(id, queue)| (Object::Srq(id), queue.origin)))
             .chain(device.completions.objects())
-            .chain(
-                device
-                    .domains
-                    .iter()
-                    .map(|(id, &made)| (Object::Domain(id), made)),
-            )
+            .chain(device.domains.iter().map(|(id, &made)| (Object::Domain(id), made)))
             .collect()
     }
 
@@ -281,10 +263,7 @@ impl<E: Environment> Context<E> {
         if children.is_empty() {
             return Ok(());
         }
-        let summary = format!(
-            "a {object} cannot be destroyed: {} objects use it",
-            children.len()
-        );
+        let summary = format!("a {object} cannot be destroyed: {} objects use it", children.len());
         let mut violation = Violation::new(FindingKind::ResourceBusy, &summary)
             .with(format!("the {object} is destroyed"), env.origin());
         for (child, origin) in children.into_iter().take(8) {
@@ -334,8 +313,7 @@ impl<E: Environment> Context<E> {
     ) -> Option<R> {
         let result = action(self.qps.get_mut(&qp)?, &mut self.device, env);
         while let Some(cq) = self.device.completions.take_overrun() {
-            self.device
-                .raise_about(env, AsyncEvent::CqError, Some(Object::Cq(cq)));
+            self.device.raise_about(env, AsyncEvent::CqError, Some(Object::Cq(cq)));
             self.fail_qps(env, |setup| setup.send_cq == cq || setup.recv_cq == cq);
         }
         Some(result)
@@ -382,8 +360,6 @@ impl<E: Environment> Context<E> {
     /// What each queue pair still waits for, for the report of a hang.
     pub fn pending_work(&self) -> Vec<(String, E::Origin)> {
         let numbers = self.qp_numbers().into_iter();
-        numbers
-            .flat_map(|number| self.qps[&number].pending_work())
-            .collect()
+        numbers.flat_map(|number| self.qps[&number].pending_work()).collect()
     }
 }

@@ -157,11 +157,7 @@ pub struct Dma<'a, E: Environment> {
 #[allow(missing_docs)]
 pub enum Completed<'a, E: Environment> {
     /// A send-queue request; `reply` is absent if it failed.
-    Request {
-        index: u64,
-        request: &'a E::Note,
-        reply: Option<&'a E::Note>,
-    },
+    Request { index: u64, request: &'a E::Note, reply: Option<&'a E::Note> },
     /// A receive, filled or failed.
     Receive { receive: &'a E::Note, failed: bool },
 }
@@ -179,11 +175,7 @@ pub struct Violation<Origin> {
 
 impl<Origin> Violation<Origin> {
     pub(super) fn new(kind: FindingKind, summary: impl Into<String>) -> Self {
-        Self {
-            kind,
-            summary: summary.into(),
-            evidence: Vec::new(),
-        }
+        Self { kind, summary: summary.into(), evidence: Vec::new() }
     }
 
     pub(super) fn with(mut self, label: impl Into<String>, origin: Origin) -> Self {

@@ -40,11 +40,7 @@ pub struct Request<E: Environment> {
 
 impl<E: Environment> Clone for Request<E> {
     fn clone(&self) -> Self {
-        Self {
-            data: self.data.clone(),
-            note: self.note.clone(),
-            ..*self
-        }
+        Self { data: self.data.clone(), note: self.note.clone(), ..*self }
     }
 }
 
@@ -84,8 +80,5 @@ pub(super) fn returns_data(operation: Operation) -> bool {
 }
 
 pub(super) fn is_atomic(operation: Operation) -> bool {
-    matches!(
-        operation,
-        Operation::FetchAdd { .. } | Operation::CompareSwap { .. }
-    )
+    matches!(operation, Operation::FetchAdd { .. } | Operation::CompareSwap { .. })
 }

@@ -22,9 +22,7 @@ fn total_len<E: Environment>(env: &mut E, sges: &[Sge]) -> Result<u64, Refusal> 
         let summary = "a scatter/gather entry has length 0, which some NICs read as 2 GiB";
         report(env, FindingKind::EmptyEntry, summary);
     }
-    let len = sges
-        .iter()
-        .fold(0, |len: u64, sge| len.saturating_add(sge.span.len));
+    let len = sges.iter().fold(0, |len: u64, sge| len.saturating_add(sge.span.len));
     if len > u64::from(u32::MAX) {
         let reason = format!("{len} bytes do not fit a request's 32-bit length");
         return Err(Refusal::new(Errno::EINVAL, reason));
@@ -40,36 +38,24 @@ impl<E: Environment> QueuePair<E> {
         request: &SendRequest<'_>,
     ) -> Result<(), Refusal> {
         let (habits, capacity) = (device.habits, self.setup.capacity);
-        if matches!(
-            self.state,
-            QpState::Reset | QpState::Init | QpState::ReadyToReceive
-        ) {
+        if matches!(self.state, QpState::Reset | QpState::Init | QpState::ReadyToReceive) {
             let reason = format!("the queue pair is in {}, not yet ready to send", self.state);
             return Err(Refusal::new(habits.early_send, reason));
         }
-        self.requester
-            .check_room(1, capacity.send_depth, habits.frees_slots_when_polled)?;
+        self.requester.check_room(1, capacity.send_depth, habits.frees_slots_when_polled)?;
         let (len, inline) = match request.payload {
             Payload::Inline(bytes) => (bytes.len() as u64, true),
             Payload::Registered(sges) if sges.len() > capacity.send_sges as usize => {
-                return Err(Refusal::new(
-                    habits.oversized_send,
-                    "too many scatter/gather entries",
-                ));
+                return Err(Refusal::new(habits.oversized_send, "too many scatter/gather entries"));
             }
             Payload::Registered(sges) => {
                 let inline = request.flags.contains(SendFlags::INLINE);
-                (
-                    total_len(env, sges)?,
-                    inline && !returns_data(request.operation),
-                )
+                (total_len(env, sges)?, inline && !returns_data(request.operation))
             }
         };
         if inline && len > u64::from(capacity.inline_bytes) {
-            let reason = format!(
-                "{len} inline bytes exceed the limit of {}",
-                capacity.inline_bytes
-            );
+            let reason =
+                format!("{len} inline bytes exceed the limit of {}", capacity.inline_bytes);
             return Err(Refusal::new(habits.oversized_send, reason));
         }
         require(
@@ -87,10 +73,7 @@ impl<E: Environment> QueuePair<E> {
                 );
             }
             let sound = len >= 8 && word.address.is_multiple_of(8);
-            require(
-                sound || !habits.checks_atomics_at_post,
-                "an atomic needs 8 aligned bytes",
-            )?;
+            require(sound || !habits.checks_atomics_at_post, "an atomic needs 8 aligned bytes")?;
         }
         let local = match request.payload {
             Payload::Inline(bytes) => Local::Inline(env.inline_bytes(bytes)),
@@ -124,10 +107,7 @@ impl<E: Environment> ReceiveQueue<E> {
             let reason = format!("all {} slots of the receive queue are taken", self.depth);
             return Err(Refusal::of_full_queue(reason));
         }
-        require(
-            request.sges.len() <= self.sges as usize,
-            "too many scatter/gather entries",
-        )?;
+        require(request.sges.len() <= self.sges as usize, "too many scatter/gather entries")?;
         total_len(env, request.sges)?;
         self.posted.push_back(Receive {
             id: request.id,
@@ -157,11 +137,7 @@ impl<E: Environment> Context<E> {
     /// Whether a send queue has room for a batch, which is posted whole or not at all.
     pub fn check_room(&self, qp: u32, count: u64) -> Result<(), Refusal> {
         let (qp, habits) = (&self.qps[&qp], self.device.habits);
-        qp.requester.check_room(
-            count,
-            qp.setup.capacity.send_depth,
-            habits.frees_slots_when_polled,
-        )
+        qp.requester.check_room(count, qp.setup.capacity.send_depth, habits.frees_slots_when_polled)
     }
 
     /// Posts one request to a queue pair's own receive queue.
@@ -172,10 +148,7 @@ impl<E: Environment> Context<E> {
         request: &RecvRequest<'_>,
     ) -> Result<(), Refusal> {
         self.post(env, qp, |qp, device, env| {
-            require(
-                qp.setup.srq.is_none(),
-                "the queue pair receives from a shared queue",
-            )?;
+            require(qp.setup.srq.is_none(), "the queue pair receives from a shared queue")?;
             require(qp.state != QpState::Reset, "the queue pair is in RESET")?;
             qp.receives.post(env, request)?;
             Ok(device.habits.flushes_late_receives)

@@ -30,11 +30,7 @@ pub(super) struct ReceiveQueue<E: Environment> {
 
 impl<E: Environment> ReceiveQueue<E> {
     pub fn new(depth: u32, sges: u32) -> Self {
-        Self {
-            posted: VecDeque::new(),
-            depth,
-            sges,
-        }
+        Self { posted: VecDeque::new(), depth, sges }
     }
 }
 
@@ -52,10 +48,7 @@ pub(super) struct QueuePair<E: Environment> {
 }
 
 pub(super) fn failure(status: Status) -> Failure {
-    Failure {
-        status,
-        vendor_code: 0,
-    }
+    Failure { status, vendor_code: 0 }
 }
 
 impl<E: Environment> QueuePair<E> {
@@ -94,12 +87,8 @@ impl<E: Environment> QueuePair<E> {
     /// Drops every request without a completion (V42).
     pub fn reset(&mut self, device: &mut Device<E>, env: &mut E) {
         if device.habits.destroy_removes_completions {
-            device
-                .completions
-                .remove_entries_of(self.setup.send_cq, self.number);
-            device
-                .completions
-                .remove_entries_of(self.setup.recv_cq, self.number);
+            device.completions.remove_entries_of(self.setup.send_cq, self.number);
+            device.completions.remove_entries_of(self.setup.recv_cq, self.number);
         }
         env.quiesced(&mut self.watch);
         self.state = QpState::Reset;
@@ -113,10 +102,7 @@ impl<E: Environment> QueuePair<E> {
     /// The protection domain that this queue pair's receives are checked in.
     pub fn receive_domain(&self, device: &Device<E>) -> usize {
         let shared = |srq| device.shared_queues[srq].domain;
-        let srq = self
-            .setup
-            .srq
-            .filter(|_| device.habits.checks_in_shared_domain);
+        let srq = self.setup.srq.filter(|_| device.habits.checks_in_shared_domain);
         srq.map_or(self.setup.domain, shared)
     }
 
@@ -131,17 +117,11 @@ impl<E: Environment> QueuePair<E> {
         let failed = outcome.is_err();
         if failed {
             let (domain, rights) = (self.receive_domain(device), Access::LOCAL_WRITE);
-            if let Ok(segments) = device
-                .regions
-                .local(domain, &receive.sges, u64::MAX, rights)
-            {
+            if let Ok(segments) = device.regions.local(domain, &receive.sges, u64::MAX, rights) {
                 env.spoil(&segments);
             }
         }
-        let of = Completed::Receive {
-            receive: &receive.note,
-            failed,
-        };
+        let of = Completed::Receive { receive: &receive.note, failed };
         let entry = Entry {
             completion: Completion {
                 id: receive.id,
@@ -152,9 +132,7 @@ impl<E: Environment> QueuePair<E> {
             solicited: solicited || failed && device.habits.failures_are_solicited,
             note: env.note_completion(&mut self.watch, of),
         };
-        device
-            .completions
-            .push(env, device.id, self.setup.recv_cq, entry);
+        device.completions.push(env, device.id, self.setup.recv_cq, entry);
     }
 
     pub fn pending_work(&self) -> Vec<(String, E::Origin)> {
@@ -162,19 +140,13 @@ impl<E: Environment> QueuePair<E> {
         let sends = self.requester.pending_work();
         let receives = self.receives.posted.front().map(|oldest| {
             let count = self.receives.posted.len();
-            (
-                format!("has {count} receives that no message has reached"),
-                oldest.origin,
-            )
+            (format!("has {count} receives that no message has reached"), oldest.origin)
         });
-        let starved = self.responder.starved.then(|| {
-            (
-                "turns a message away because no receive is posted".to_owned(),
-                self.origin,
-            )
-        });
+        let starved = self
+            .responder
+            .starved
+            .then(|| ("turns a message away because no receive is posted".to_owned(), self.origin));
         let all = [sends, receives, starved].into_iter().flatten();
-        all.map(|(what, origin)| (format!("{name} {what}"), origin))
-            .collect()
+        all.map(|(what, origin)| (format!("{name} {what}"), origin)).collect()
     }
 }

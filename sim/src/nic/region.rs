@@ -41,10 +41,7 @@ pub(super) struct Regions<E: Environment> {
 
 impl<E: Environment> Default for Regions<E> {
     fn default() -> Self {
-        Self {
-            live: FxHashMap::default(),
-            ended: VecDeque::new(),
-        }
+        Self { live: FxHashMap::default(), ended: VecDeque::new() }
     }
 }
 
@@ -124,9 +121,7 @@ impl<E: Environment> Regions<E> {
         };
         let summary = format!("the key does not open {span:?}: {reason}");
         let violation = Violation::new(FindingKind::FailedRequest, summary);
-        Err(Box::new(
-            violation.with("the region was registered", region.origin),
-        ))
+        Err(Box::new(violation.with("the region was registered", region.origin)))
     }
 
     #[cold]
@@ -154,10 +149,7 @@ impl<E: Environment> Context<E> {
         require(!span.is_empty(), "a region needs at least one byte")?;
         let writable = access.contains(Access::LOCAL_WRITE)
             || !access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
-        require(
-            writable,
-            "remote write and atomic rights need LOCAL_WRITE too",
-        )
+        require(writable, "remote write and atomic rights need LOCAL_WRITE too")
     }
 
     /// Registers pinned pages under `key`, which is unused and below 2³¹.
@@ -169,19 +161,9 @@ impl<E: Environment> Context<E> {
         (span, pin): (Span, E::Pin),
         access: Access,
     ) -> Keys {
-        let region = Region {
-            domain,
-            span,
-            access,
-            obstacle: None,
-            pin,
-            origin: env.origin(),
-        };
+        let region = Region { domain, span, access, obstacle: None, pin, origin: env.origin() };
         self.device.regions.live.insert(key, region);
-        Keys {
-            local: LocalKey(key),
-            remote: RemoteKey(key ^ REMOTE_KEY_BIT),
-        }
+        Keys { local: LocalKey(key), remote: RemoteKey(key ^ REMOTE_KEY_BIT) }
     }
 
     /// Makes every access to a region fail, for a reason that registration does not see (G14).
@@ -202,15 +184,10 @@ impl<E: Environment> Context<E> {
             registered: region.origin,
             deregistered: env.origin(),
         });
-        let users = self
-            .qps
-            .values()
-            .filter_map(|qp| Some((qp.number, qp.unpolled_use(key)?)));
+        let users = self.qps.values().filter_map(|qp| Some((qp.number, qp.unpolled_use(key)?)));
         if let Some((qp, posted)) = users.min_by_key(|&(qp, _)| qp) {
-            let summary = format!(
-                "{:?} is deregistered while a request still uses it",
-                region.span
-            );
+            let summary =
+                format!("{:?} is deregistered while a request still uses it", region.span);
             env.report(
                 Violation::new(FindingKind::DeregisteredInFlight, summary)
                     .with(format!("the request was posted on queue pair {qp}"), posted)

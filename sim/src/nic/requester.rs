@@ -102,11 +102,7 @@ impl<E: Environment> Requester<E> {
         depth: u32,
         frees_slots_when_polled: bool,
     ) -> Result<(), Refusal> {
-        let freed = if frees_slots_when_polled {
-            self.polled
-        } else {
-            self.retired
-        };
+        let freed = if frees_slots_when_polled { self.polled } else { self.retired };
         if self.posted() - freed + count <= u64::from(depth) {
             return Ok(());
         }
@@ -125,10 +121,7 @@ impl<E: Environment> Requester<E> {
             _ => "is repeated because the peer has no receive posted",
         };
         let count = self.queue.len();
-        Some((
-            format!("has {count} unfinished requests; the oldest {why}"),
-            oldest.origin,
-        ))
+        Some((format!("has {count} unfinished requests; the oldest {why}"), oldest.origin))
     }
 
     fn go_back(&mut self) {
@@ -154,9 +147,7 @@ impl<E: Environment> QueuePair<E> {
         if let Local::Registered(sges) = &local {
             let index = requester.posted() + 1;
             for sge in sges {
-                requester
-                    .keys_in_use
-                    .pop_back_if(|&mut (_, key, _)| key == sge.key.0);
+                requester.keys_in_use.pop_back_if(|&mut (_, key, _)| key == sge.key.0);
                 requester.keys_in_use.push_back((index, sge.key.0, origin));
             }
         }
@@ -184,19 +175,14 @@ impl<E: Environment> QueuePair<E> {
     pub fn polled_through(&mut self, index: u64) {
         let requester = &mut self.requester;
         requester.polled = requester.polled.max(index);
-        while requester
-            .keys_in_use
-            .pop_front_if(|&mut (last, ..)| last <= index)
-            .is_some()
-        {}
+        while requester.keys_in_use.pop_front_if(|&mut (last, ..)| last <= index).is_some() {}
     }
 
     /// The post of a request that uses `key` and whose completion has not been polled.
     pub fn unpolled_use(&self, key: u32) -> Option<E::Origin> {
         let mut uses = self.requester.keys_in_use.iter();
         let live = self.state != QpState::Error;
-        uses.find(|&&(_, used, _)| live && used == key)
-            .map(|&(.., origin)| origin)
+        uses.find(|&&(_, used, _)| live && used == key).map(|&(.., origin)| origin)
     }
 
     /// Sends every request whose turn has come.
@@ -243,10 +229,7 @@ impl<E: Environment> QueuePair<E> {
         let requester = &self.requester;
         let next = &requester.queue[requester.sent];
         let index = requester.retired + requester.sent as u64 + 1;
-        let (reads, fenced) = (
-            returns_data(next.operation),
-            next.flags.contains(SendFlags::FENCE),
-        );
+        let (reads, fenced) = (returns_data(next.operation), next.flags.contains(SendFlags::FENCE));
         if next.len > device.limits.max_message_bytes {
             let (len, limit) = (next.len, device.limits.max_message_bytes);
             let summary =
@@ -259,10 +242,8 @@ impl<E: Environment> QueuePair<E> {
             Local::Registered(_) if reads => None,
             Local::Registered(sges) => {
                 let segments =
-                    (device
-                        .regions
-                        .local(self.setup.domain, sges, next.len, Access::empty()))
-                    .map_err(|denial| (device.habits.bad_source_key, denial))?;
+                    (device.regions.local(self.setup.domain, sges, next.len, Access::empty()))
+                        .map_err(|denial| (device.habits.bad_source_key, denial))?;
                 let dma = next.dma(DmaRole::Source, self.number, &mut self.watch, index);
                 Some(env.gather(dma, &segments))
             }
@@ -316,11 +297,7 @@ impl<E: Environment> QueuePair<E> {
         if let Some(timeout) = self.timeout()
             && !std::mem::replace(&mut self.requester.retry_timer_set, true)
         {
-            env.schedule(
-                self.number,
-                Timer::Retry,
-                self.requester.active_at + timeout,
-            );
+            env.schedule(self.number, Timer::Retry, self.requester.active_at + timeout);
         }
     }
 
@@ -397,13 +374,12 @@ impl<E: Environment> QueuePair<E> {
             return;
         };
         let stored =
-            (device
-                .regions
-                .local(self.setup.domain, sges, oldest.len, Access::LOCAL_WRITE))
-            .map(|segments| {
-                let dma = oldest.dma(DmaRole::Destination, self.number, &mut self.watch, index);
-                env.scatter(dma, &segments, data);
-            });
+            (device.regions.local(self.setup.domain, sges, oldest.len, Access::LOCAL_WRITE)).map(
+                |segments| {
+                    let dma = oldest.dma(DmaRole::Destination, self.number, &mut self.watch, index);
+                    env.scatter(dma, &segments, data);
+                },
+            );
         match stored {
             Ok(()) => drop(self.finish_oldest(device, env, Ok(note))),
             Err(denial) => self.fail_oldest(device, env, Status::LocalProtection, Some(denial)),
@@ -460,16 +436,10 @@ impl<E: Environment> QueuePair<E> {
             requester.reads_in_flight -= u32::from(reads);
         }
         requester.retired += 1;
-        (
-            requester.retries,
-            requester.rnr_retries,
-            requester.active_at,
-        ) = (0, 0, env.now());
+        (requester.retries, requester.rnr_retries, requester.active_at) = (0, 0, env.now());
         if let (true, Err(_), Local::Registered(sges)) = (reads, outcome, &request.local)
             && let Ok(segments) =
-                device
-                    .regions
-                    .local(self.setup.domain, sges, request.len, Access::LOCAL_WRITE)
+                device.regions.local(self.setup.domain, sges, request.len, Access::LOCAL_WRITE)
         {
             env.spoil(&segments);
         }
@@ -491,9 +461,7 @@ impl<E: Environment> QueuePair<E> {
             solicited: outcome.is_err() && device.habits.failures_are_solicited,
             note: env.note_completion(&mut self.watch, of),
         };
-        device
-            .completions
-            .push(env, device.id, self.setup.send_cq, entry);
+        device.completions.push(env, device.id, self.setup.send_cq, entry);
         true
     }
 }

@@ -51,11 +51,7 @@ enum Stop<E: Environment> {
 
 impl<E: Environment> Stop<E> {
     fn fault(status: Status, why: Denial<E>) -> Self {
-        Self::Fault {
-            status,
-            why,
-            receive: None,
-        }
+        Self::Fault { status, why, receive: None }
     }
 
     fn invalid(summary: String) -> Self {
@@ -64,11 +60,7 @@ impl<E: Environment> Stop<E> {
 
     fn with_receive(statuses: (Status, Status), mut why: Denial<E>, receive: Receive<E>) -> Self {
         *why = why.with("the receive was posted", receive.origin);
-        Self::Fault {
-            status: statuses.0,
-            why,
-            receive: Some(Box::new((receive, statuses.1))),
-        }
+        Self::Fault { status: statuses.0, why, receive: Some(Box::new((receive, statuses.1))) }
     }
 }
 
@@ -94,10 +86,7 @@ impl<E: Environment> Request<E> {
 impl<E: Environment> QueuePair<E> {
     /// Where a request stands against the one expected, if this queue pair is listening (V3, V4).
     fn sequence(&self, request: &Request<E>) -> Option<Ordering> {
-        let expected_first = self
-            .attributes
-            .recv_psn
-            .filter(|_| self.state != QpState::Error)?;
+        let expected_first = self.attributes.recv_psn.filter(|_| self.state != QpState::Error)?;
         let skew_24_bits = (request.first_psn.wrapping_sub(expected_first) << 8).cast_signed() >> 8;
         let position = request.packets_before.cast_signed() + i64::from(skew_24_bits);
         Some(position.cmp(&self.responder.packets_received.cast_signed()))
@@ -114,11 +103,8 @@ impl<E: Environment> QueuePair<E> {
             }
         };
         if let Some(answer) = answer {
-            let reply = Reply {
-                index: request.index,
-                answer,
-                note: env.note_reply(&mut self.watch),
-            };
+            let reply =
+                Reply { index: request.index, answer, note: env.note_reply(&mut self.watch) };
             env.send(self.number, Packet::Reply(reply));
         }
     }
@@ -138,9 +124,7 @@ impl<E: Environment> QueuePair<E> {
         let Operation::Read(remote) = request.operation else {
             return Some(Answer::Done);
         };
-        let segments = self
-            .target(device, remote, request.len, Access::REMOTE_READ)
-            .ok()?;
+        let segments = self.target(device, remote, request.len, Access::REMOTE_READ).ok()?;
         let dma = request.dma(DmaRole::Unchecked, self.number, &mut self.watch);
         Some(Answer::Data(env.gather(dma, &segments)))
     }
@@ -153,10 +137,7 @@ impl<E: Environment> QueuePair<E> {
     ) -> Answer<E::Data> {
         let first = self.responder.packets_received == 0 && !self.responder.starved;
         if first && self.state == QpState::ReadyToReceive && device.habits.raises_qp_events {
-            device.raise(
-                env,
-                AsyncEvent::CommunicationEstablished { qp: self.number },
-            );
+            device.raise(env, AsyncEvent::CommunicationEstablished { qp: self.number });
         }
         let outcome = self.execute(device, env, request);
         self.responder.starved = matches!(outcome, Err(Stop::NoReceive));
@@ -167,11 +148,7 @@ impl<E: Environment> QueuePair<E> {
                 result.map_or(Answer::Done, Answer::Data)
             }
             Err(Stop::NoReceive) => Answer::NotReady(self.attributes.min_rnr_timer.unwrap_or(0)),
-            Err(Stop::Fault {
-                status,
-                why,
-                receive,
-            }) => {
+            Err(Stop::Fault { status, why, receive }) => {
                 let qp = self.number;
                 let label = format!("queue pair {qp} refuses it and fails: {status}; it was made");
                 env.report_remote(why.with(label, self.origin), &request.note);
@@ -223,11 +200,7 @@ impl<E: Environment> QueuePair<E> {
             Operation::FetchAdd { word, add } => {
                 return self.atomic(device, env, request, word, |old| old.wrapping_add(add));
             }
-            Operation::CompareSwap {
-                word,
-                expected,
-                swap,
-            } => {
+            Operation::CompareSwap { word, expected, swap } => {
                 let change = |old| if old == expected { swap } else { old };
                 return self.atomic(device, env, request, word, change);
             }
@@ -238,9 +211,7 @@ impl<E: Environment> QueuePair<E> {
     fn check_read_limit(&self, env: &mut E, request: &Request<E>) -> Result<(), Stop<E>> {
         let allowed = u32::from(self.attributes.max_dest_rd_atomic.unwrap_or_default());
         if allowed == 0 {
-            return Err(Stop::invalid(
-                "the target's max_dest_rd_atomic is 0".to_owned(),
-            ));
+            return Err(Stop::invalid("the target's max_dest_rd_atomic is 0".to_owned()));
         }
         if request.reads_in_flight > allowed {
             let summary = format!(
@@ -248,10 +219,7 @@ impl<E: Environment> QueuePair<E> {
                 request.reads_in_flight
             );
             let violation = Violation::new(FindingKind::RdAtomicMismatch, summary);
-            env.report_remote(
-                violation.with("the target was made", self.origin),
-                &request.note,
-            );
+            env.report_remote(violation.with("the target was made", self.origin), &request.note);
         }
         Ok(())
     }
@@ -265,14 +233,10 @@ impl<E: Environment> QueuePair<E> {
         right: Access,
     ) -> Result<Segments<'a, E>, Stop<E>> {
         if !self.attributes.access.unwrap_or_default().contains(right) {
-            return Err(Stop::invalid(format!(
-                "the target queue pair lacks {right:?}"
-            )));
+            return Err(Stop::invalid(format!("the target queue pair lacks {right:?}")));
         }
         let span = Ptr::from_address(remote.address).span(len);
-        let segments = device
-            .regions
-            .remote(self.setup.domain, remote.key, span, right);
+        let segments = device.regions.remote(self.setup.domain, remote.key, span, right);
         segments.map_err(|why| Stop::fault(Status::RemoteAccess, why))
     }
 
@@ -297,32 +261,17 @@ impl<E: Environment> QueuePair<E> {
         immediate: Option<Immediate>,
     ) -> Result<(), Stop<E>> {
         let receive = self.take_receive(device, env)?;
-        let (len, room) = (
-            request.len,
-            receive.sges.iter().map(|sge| sge.span.len).sum::<u64>(),
-        );
+        let (len, room) = (request.len, receive.sges.iter().map(|sge| sge.span.len).sum::<u64>());
         if room < len {
             let why =
                 failed_request::<E>(format!("a send of {len} bytes meets a receive of {room}"));
-            return Err(Stop::with_receive(
-                device.habits.receive_too_small,
-                why,
-                receive,
-            ));
+            return Err(Stop::with_receive(device.habits.receive_too_small, why, receive));
         }
         let domain = self.receive_domain(device);
-        match (
-            device
-                .regions
-                .local(domain, &receive.sges, len, Access::LOCAL_WRITE),
-            &request.data,
-        ) {
+        match (device.regions.local(domain, &receive.sges, len, Access::LOCAL_WRITE), &request.data)
+        {
             (Err(why), _) => {
-                return Err(Stop::with_receive(
-                    device.habits.receive_unprotected,
-                    why,
-                    receive,
-                ));
+                return Err(Stop::with_receive(device.habits.receive_unprotected, why, receive));
             }
             (Ok(segments), Some(data)) => {
                 let mut dma = request.dma(DmaRole::Receive, self.number, &mut self.watch);
@@ -331,10 +280,7 @@ impl<E: Environment> QueuePair<E> {
             }
             (Ok(_), None) => {}
         }
-        let work = Work::Received {
-            len: len as u32,
-            immediate,
-        };
+        let work = Work::Received { len: len as u32, immediate };
         self.complete_receive(device, env, &receive, Ok(work), request.solicited);
         Ok(())
     }
@@ -367,10 +313,7 @@ impl<E: Environment> QueuePair<E> {
             let statuses = (status, device.habits.immediate_unprotected);
             return Err(Stop::with_receive(statuses, why, receive));
         }
-        let work = Work::ReceivedWrite {
-            len: request.len as u32,
-            immediate,
-        };
+        let work = Work::ReceivedWrite { len: request.len as u32, immediate };
         self.complete_receive(device, env, &receive, Ok(work), request.solicited);
         Ok(())
     }
@@ -384,14 +327,9 @@ impl<E: Environment> QueuePair<E> {
         change: impl FnOnce(u64) -> u64,
     ) -> Result<Option<E::Data>, Stop<E>> {
         if !word.address.is_multiple_of(8) {
-            return Err(Stop::invalid(format!(
-                "the word at {:#x} is not aligned",
-                word.address
-            )));
+            return Err(Stop::invalid(format!("the word at {:#x} is not aligned", word.address)));
         }
-        let segment = self
-            .target(device, word, 8, Access::REMOTE_ATOMIC)?
-            .remove(0);
+        let segment = self.target(device, word, 8, Access::REMOTE_ATOMIC)?.remove(0);
         let dma = request.dma(DmaRole::RemoteWrite, self.number, &mut self.watch);
         let old = env.update(dma, segment, change);
         let results = &mut self.responder.atomic_results;

@@ -25,13 +25,7 @@ impl fmt::Display for Divergence {
         writeln!(f, "two runs of one seed differ at event {}", self.index)?;
         for (run, event) in ["first", "second"].iter().zip(&self.events) {
             match event {
-                Some(TraceEvent {
-                    track,
-                    name,
-                    start,
-                    site,
-                    ..
-                }) => {
+                Some(TraceEvent { track, name, start, site, .. }) => {
                     let site = site.map(|site| format!(", at {site}")).unwrap_or_default();
                     writeln!(f, "  {run} run: {name} on {track:?} after {start:?}{site}")?;
                 }
@@ -55,10 +49,7 @@ impl Sim {
     #[track_caller]
     pub fn explore<T>(&self, seeds: Range<u64>, body: impl Fn(&Rank) -> T + Sync) {
         if let Some(failure) = self.try_explore(seeds, body) {
-            panic!(
-                "the simulated run failed with seed {}\n\n{failure}",
-                failure.seed
-            );
+            panic!("the simulated run failed with seed {}\n\n{failure}", failure.seed);
         }
     }
 
@@ -115,10 +106,7 @@ impl Sim {
     }
 
     fn shrink<T>(&self, mut failure: Outcome<T>, body: &dyn Fn(&Rank) -> T) -> Outcome<T> {
-        let (seed, kind) = (
-            failure.seed,
-            failure.errors().next().map(|error| error.kind),
-        );
+        let (seed, kind) = (failure.seed, failure.errors().next().map(|error| error.kind));
         let fails = |plan: &[_]| {
             let outcome = self.run_once(seed, plan, body);
             let same = outcome.errors().next().map(|error| error.kind) == kind;
@@ -136,10 +124,7 @@ impl Sim {
         let mut subsets: Vec<u32> = (0..(1 << plan.len()) - 1).collect();
         subsets.sort_by_key(|subset| subset.count_ones());
         let smaller = subsets.into_iter().find_map(|subset| {
-            let kept = plan
-                .iter()
-                .enumerate()
-                .filter(|(index, _)| subset >> index & 1 == 1);
+            let kept = plan.iter().enumerate().filter(|(index, _)| subset >> index & 1 == 1);
             fails(&kept.map(|(_, &fault)| fault).collect::<Vec<_>>())
         });
         smaller.unwrap_or(failure)

@@ -66,9 +66,7 @@ pub struct Sim {
 
 /// An environment variable, parsed. A typing mistake must not pass for a green run.
 fn variable<T>(name: &str, expected: &str, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
-    let text = std::env::var(name)
-        .ok()
-        .filter(|text| !text.trim().is_empty())?;
+    let text = std::env::var(name).ok().filter(|text| !text.trim().is_empty())?;
     Some(parse(text.trim()).unwrap_or_else(|| panic!("{name} is `{text}`, but must be {expected}")))
 }
 
@@ -227,15 +225,10 @@ impl Sim {
         let drawn =
             drawn.flat_map(|(most, kinds)| rehearsal.draw(&self.cluster, seed, *most, kinds));
         let all = self.scripted.iter().copied().chain(drawn).enumerate();
-        let mut faults: Vec<_> = all
-            .map(|(index, (fault, when))| (index, fault, when))
-            .collect();
+        let mut faults: Vec<_> = all.map(|(index, (fault, when))| (index, fault, when)).collect();
         let parse = |text: &str| match text {
             "none" => Some(Vec::new()),
-            _ => text
-                .split(',')
-                .map(|index| index.trim().parse::<usize>().ok())
-                .collect(),
+            _ => text.split(',').map(|index| index.trim().parse::<usize>().ok()).collect(),
         };
         if let Some(kept) = variable("GDRKIT_FAULTS", "a list such as 0,2, or none", parse) {
             faults.retain(|(index, ..)| kept.contains(index));
@@ -244,7 +237,6 @@ impl Sim {
     }
 
     fn machine(&self) -> &Arc<Machine> {
-        self.machine
-            .get_or_init(|| Machine::shared(&self.cluster, &self.defects))
+        self.machine.get_or_init(|| Machine::shared(&self.cluster, &self.defects))
     }
 }

@@ -49,9 +49,7 @@ pub struct Outcome<T> {
 impl<T> Outcome<T> {
     /// The findings that fail a run.
     pub fn errors(&self) -> impl Iterator<Item = &Finding> {
-        self.findings
-            .iter()
-            .filter(|finding| finding.severity == Severity::Error)
+        self.findings.iter().filter(|finding| finding.severity == Severity::Error)
     }
 
     /// Whether there was no error.
@@ -83,20 +81,14 @@ impl<T> Outcome<T> {
     #[track_caller]
     pub fn into_results(self) -> Vec<T> {
         assert!(self.passed(), "the simulated run failed\n\n{self}");
-        self.findings
-            .iter()
-            .for_each(|warning| eprintln!("{warning}"));
+        self.findings.iter().for_each(|warning| eprintln!("{warning}"));
         self.results.into_iter().flatten().collect()
     }
 
     /// The command that runs this again.
     pub fn replay_command(&self) -> String {
         let mut command = format!("GDRKIT_SEED={}", self.seed);
-        let indices: Vec<String> = self
-            .plan
-            .iter()
-            .map(|(index, ..)| index.to_string())
-            .collect();
+        let indices: Vec<String> = self.plan.iter().map(|(index, ..)| index.to_string()).collect();
         if !indices.is_empty() {
             let _ = write!(command, " GDRKIT_FAULTS={}", indices.join(","));
         }
@@ -110,13 +102,8 @@ impl<T> Outcome<T> {
 
 impl<T> fmt::Display for Outcome<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let warnings = self
-            .findings
-            .iter()
-            .filter(|finding| finding.severity == Severity::Warning);
-        self.errors()
-            .chain(warnings)
-            .try_for_each(|finding| writeln!(f, "{finding}"))?;
+        let warnings = self.findings.iter().filter(|finding| finding.severity == Severity::Warning);
+        self.errors().chain(warnings).try_for_each(|finding| writeln!(f, "{finding}"))?;
         for (at, fault) in &self.faults {
             writeln!(f, "fault: {fault:?} at {at:?}")?;
         }

@@ -107,9 +107,7 @@ impl Rank {
     pub fn restarts(&self) -> usize {
         let world = self.caller.world();
         let earlier = world.processes[..self.caller.process as usize].iter();
-        earlier
-            .filter(|process| process.rank as usize == self.index)
-            .count()
+        earlier.filter(|process| process.rank as usize == self.index).count()
     }
 
     /// Makes a fault happen now.
@@ -128,18 +126,9 @@ impl Rank {
     /// Hands a value to a rank, without waiting.
     #[track_caller]
     pub fn send<T: 'static>(&self, to: usize, value: T) {
-        assert!(
-            to < self.count,
-            "there is no rank {to} among {}",
-            self.count
-        );
+        assert!(to < self.count, "there is no rank {to} among {}", self.count);
         let letter = (Box::new(value) as Box<dyn Any>, self.enter("Rank::send"));
-        self.desk
-            .borrow_mut()
-            .letters
-            .entry((self.index, to))
-            .or_default()
-            .push_back(letter);
+        self.desk.borrow_mut().letters.entry((self.index, to)).or_default().push_back(letter);
         self.wake(to);
         let mut world = self.caller.world();
         if let Some(process) = world.process_of(to) {
@@ -153,9 +142,7 @@ impl Rank {
     /// If it has another type.
     #[track_caller]
     pub fn try_recv<T: 'static>(&self, from: usize) -> Option<T> {
-        drop(self.caller.call("Rank::recv", Tempo::Looks, |world| {
-            world.cluster.host().call
-        }));
+        drop(self.caller.call("Rank::recv", Tempo::Looks, |world| world.cluster.host().call));
         let letter = self
             .desk
             .borrow_mut()
@@ -169,10 +156,7 @@ impl Rank {
         self.caller.world().acquire(&clock);
         match value.downcast() {
             Ok(value) => Some(*value),
-            Err(_) => panic!(
-                "rank {from} sent something other than a {}",
-                type_name::<T>()
-            ),
+            Err(_) => panic!("rank {from} sent something other than a {}", type_name::<T>()),
         }
     }
 
@@ -193,8 +177,7 @@ impl Rank {
         while !has_come() {
             self.wait("another rank's message");
         }
-        self.try_recv(from)
-            .expect("only this rank takes its letters")
+        self.try_recv(from).expect("only this rank takes its letters")
     }
 
     /// Waits until every rank has called this, and returns their values in rank order.
@@ -210,17 +193,10 @@ impl Rank {
         }
         let round = round.borrow();
         self.caller.world().acquire(&round.clock);
-        let values = round
-            .values
-            .iter()
-            .flatten()
-            .map(|value| value.downcast_ref().cloned());
+        let values = round.values.iter().flatten().map(|value| value.downcast_ref().cloned());
         match values.collect() {
             Some(values) => values,
-            None => panic!(
-                "another rank gave something other than a {}",
-                type_name::<T>()
-            ),
+            None => panic!("another rank gave something other than a {}", type_name::<T>()),
         }
     }
 
@@ -261,10 +237,7 @@ impl Rank {
             clock: Clock::default(),
         };
         let shared = Rc::clone(
-            self.desk
-                .borrow_mut()
-                .open_round
-                .get_or_insert_with(|| Rc::new(empty().into())),
+            self.desk.borrow_mut().open_round.get_or_insert_with(|| Rc::new(empty().into())),
         );
         let mut round = shared.borrow_mut();
         round.missing -= usize::from(round.values[self.index].replace(value).is_none());
@@ -279,9 +252,7 @@ impl Rank {
 
     #[track_caller]
     fn enter(&self, name: &'static str) -> Clock {
-        self.caller
-            .call(name, Tempo::Works, |world| world.cluster.host().call)
-            .publish()
+        self.caller.call(name, Tempo::Works, |world| world.cluster.host().call).publish()
     }
 
     fn wake(&self, rank: usize) {
@@ -317,17 +288,12 @@ impl Rank {
         world.fabric.mark();
         let costs = [
             (posting, "the CPU's time to post each request"),
-            (
-                working.saturating_sub(posting),
-                "the CPU's time in copies and driver calls",
-            ),
+            (working.saturating_sub(posting), "the CPU's time in copies and driver calls"),
             (memory, "the rate of the GPU's memory"),
             // Whatever is idle for half of its time is waiting, and limits nothing.
             (elapsed / 2 / turns.max(1), "the latency of each message"),
         ];
-        let costs = costs
-            .into_iter()
-            .map(|(busy, name)| (busy, name.to_owned()));
+        let costs = costs.into_iter().map(|(busy, name)| (busy, name.to_owned()));
         let all = costs.chain(link.map(|link| (link.busy, link.name)));
         let (_, name) = all.max_by_key(|&(busy, _)| busy)?;
         (elapsed > 0).then_some(name)

@@ -37,12 +37,7 @@ impl Sim {
     ) -> Outcome<T> {
         let ranks = self.cluster.rank_count();
         let mut world = World::new(self.machine(), &self.settings, seed);
-        world.plan(
-            &plan
-                .iter()
-                .map(|&(_, fault, when)| (fault, when))
-                .collect::<Vec<_>>(),
-        );
+        world.plan(&plan.iter().map(|&(_, fault, when)| (fault, when)).collect::<Vec<_>>());
         let heartbeat = Heartbeat::of_this_thread(seed, self.settings.watchdog);
         let runner = Runner {
             shared: Shared::new(world, heartbeat),
@@ -55,10 +50,8 @@ impl Sim {
         runner.drive();
 
         let mut world = runner.shared.world();
-        let mut rehearsal = Rehearsal {
-            calls: vec![0; ranks],
-            ports: world.network.connected_ports(),
-        };
+        let mut rehearsal =
+            Rehearsal { calls: vec![0; ranks], ports: world.network.connected_ports() };
         for process in &world.processes {
             rehearsal.calls[process.rank as usize] += process.calls;
         }
@@ -91,11 +84,8 @@ impl<T> Runner<'_, T> {
         loop {
             let mut world = self.shared.world();
             let finished = self.running.get() + world.faults.pending_starts == 0;
-            let action = world.next_action(if finished {
-                self.ended_at.get() + GRACE
-            } else {
-                NEVER
-            });
+            let action =
+                world.next_action(if finished { self.ended_at.get() + GRACE } else { NEVER });
             match action {
                 None if world.stopped => return self.ended_at.set(world.queue.now),
                 None if finished => return world.report_leftovers(),
@@ -123,15 +113,11 @@ impl<T> Runner<'_, T> {
         self.running.set(self.running.get() + 1);
         let counted = OnDrop(|| {
             self.running.set(self.running.get() - 1);
-            self.ended_at
-                .set(self.ended_at.get().max(self.shared.world().cursor));
+            self.ended_at.set(self.ended_at.get().max(self.shared.world().cursor));
         });
         let main = move || {
             let _counted = counted;
-            let caller = Caller {
-                shared: Arc::clone(&self.shared),
-                process,
-            };
+            let caller = Caller { shared: Arc::clone(&self.shared), process };
             let result = (self.body)(&Rank::new(caller, &self.exchange));
             let earlier = self.results.borrow_mut()[index as usize].replace(result);
             drop(earlier);
@@ -142,12 +128,7 @@ impl<T> Runner<'_, T> {
     }
 
     fn end_threads_of(&self, process: usize) {
-        let next = || {
-            self.shared.world().processes[process]
-                .threads
-                .first()
-                .copied()
-        };
+        let next = || self.shared.world().processes[process].threads.first().copied();
         while let Some(thread) = next() {
             self.shared.end(thread);
         }

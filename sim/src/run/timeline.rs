@@ -24,24 +24,20 @@ impl Timeline {
         let rank = |process: u32| Some(world.processes[process as usize].rank);
         let mut tracks = BTreeMap::new();
         for event in &events {
-            tracks
-                .entry(event.track)
-                .or_insert_with(|| match event.track {
-                    Track::Thread(id) => {
-                        let thread = &world.threads[id as usize];
-                        (rank(thread.process), format!("thread {}", thread.name))
-                    }
-                    Track::Stream { process, number: 0 } => {
-                        (rank(process), "default stream".to_owned())
-                    }
-                    Track::Stream { process, number } => {
-                        (rank(process), format!("stream {number}"))
-                    }
-                    Track::QueuePair { process, number } => {
-                        (rank(process), format!("queue pair {number}"))
-                    }
-                    Track::Faults => (None, "faults".to_owned()),
-                });
+            tracks.entry(event.track).or_insert_with(|| match event.track {
+                Track::Thread(id) => {
+                    let thread = &world.threads[id as usize];
+                    (rank(thread.process), format!("thread {}", thread.name))
+                }
+                Track::Stream { process, number: 0 } => {
+                    (rank(process), "default stream".to_owned())
+                }
+                Track::Stream { process, number } => (rank(process), format!("stream {number}")),
+                Track::QueuePair { process, number } => {
+                    (rank(process), format!("queue pair {number}"))
+                }
+                Track::Faults => (None, "faults".to_owned()),
+            });
         }
         Self { events, tracks }
     }
@@ -85,8 +81,6 @@ impl Timeline {
         let path = std::path::absolute(path)?;
         let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
         self.write_perfetto(&mut file)?;
-        file.persist(path)
-            .map(drop)
-            .map_err(|failure| failure.error)
+        file.persist(path).map(drop).map_err(|failure| failure.error)
     }
 }

@@ -46,20 +46,18 @@ impl Heartbeat {
         START.call_once(|| drop(std::thread::spawn(watch)));
         let heartbeat = Arc::new(Self::default());
         heartbeat.running(None, None);
-        WATCHED
-            .lock()
-            .expect("the watchdog exits rather than panics")
-            .push((Arc::downgrade(&heartbeat), 0, 0));
+        WATCHED.lock().expect("the watchdog exits rather than panics").push((
+            Arc::downgrade(&heartbeat),
+            0,
+            0,
+        ));
         heartbeat
     }
 
     #[inline]
     pub fn beat(&self, site: Option<Site>) {
         self.count.store(self.count.load(Relaxed) + 1, Relaxed);
-        self.site.store(
-            site.map_or(std::ptr::null(), std::ptr::from_ref).cast_mut(),
-            Relaxed,
-        );
+        self.site.store(site.map_or(std::ptr::null(), std::ptr::from_ref).cast_mut(), Relaxed);
     }
 
     /// A rank's thread goes on from `site`, or with `None` the simulator does.
@@ -92,10 +90,8 @@ impl Heartbeat {
 fn watch() {
     loop {
         std::thread::sleep(Duration::from_millis(INTERVAL_MS));
-        WATCHED
-            .lock()
-            .expect("the watchdog exits rather than panics")
-            .retain_mut(|(heartbeat, seen, quiet_ms)| {
+        WATCHED.lock().expect("the watchdog exits rather than panics").retain_mut(
+            |(heartbeat, seen, quiet_ms)| {
                 let Some(heartbeat) = heartbeat.upgrade() else {
                     return false;
                 };
@@ -107,6 +103,7 @@ fn watch() {
                     heartbeat.give_up(*quiet_ms);
                 }
                 true
-            });
+            },
+        );
     }
 }

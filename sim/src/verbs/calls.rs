@@ -40,9 +40,7 @@ impl SimVerbs {
     }
 
     fn refused(&self, world: &World, refusal: Refusal) -> DeviceError {
-        self.0
-            .error(world, refusal.errno)
-            .with_detail(refusal.reason)
+        self.0.error(world, refusal.errno).with_detail(refusal.reason)
     }
 
     /// Passes a call to a device's model.
@@ -68,9 +66,8 @@ impl SimVerbs {
         query: impl FnOnce(&mut World, usize, usize) -> T,
     ) -> Result<T> {
         let mut world = self.call(names, slow)?;
-        let (node, nic) = world
-            .locate(device.node.device, port)
-            .map_err(|errno| self.0.error(&world, errno))?;
+        let (node, nic) =
+            world.locate(device.node.device, port).map_err(|errno| self.0.error(&world, errno))?;
         Ok(query(&mut world, node, nic))
     }
 
@@ -94,9 +91,7 @@ impl SimVerbs {
                     as Picos
         };
         let mut world = self.0.try_call(names, Errno::ENOMEM, Tempo::Works, cost)?;
-        self.ask(&mut world, &domain.node, |model, _| {
-            model.check_registration(span, access)
-        })?;
+        self.ask(&mut world, &domain.node, |model, _| model.check_registration(span, access))?;
         world.network.keys += 1;
         let key = world.network.keys;
         let pin = find(&world).and_then(|(own, mappings)| {
@@ -104,20 +99,12 @@ impl SimVerbs {
         });
         let keys = self.ask(&mut world, &domain.node, |model, world| {
             let pin = pin?;
-            let obstacle = world
-                .machine
-                .peer_traffic_obstacle()
-                .filter(|_| pin.is_on_gpu());
+            let obstacle = world.machine.peer_traffic_obstacle().filter(|_| pin.is_on_gpu());
             let keys = model.register(world, domain.id, key, (span, pin), access);
-            obstacle
-                .into_iter()
-                .for_each(|obstacle| model.obstruct(key, obstacle));
+            obstacle.into_iter().for_each(|obstacle| model.obstruct(key, obstacle));
             Ok(keys)
         })?;
-        Ok(Region {
-            node: self.0.own(&mut world, Object::Region(key), &[&domain.node]),
-            keys,
-        })
+        Ok(Region { node: self.0.own(&mut world, Object::Region(key), &[&domain.node]), keys })
     }
 
     /// Posts a list. `post` gets each request with the note of the posting thread.
@@ -137,9 +124,7 @@ impl SimVerbs {
             spent = send_queue.map_or(0, |_| nic.post) + nic.post_request * requests.len() as u64;
             spent
         };
-        let mut guard = self
-            .call(names, cost)
-            .map_err(|error| PostError { posted: 0, error })?;
+        let mut guard = self.call(names, cost).map_err(|error| PostError { posted: 0, error })?;
         let (world, process) = (&mut *guard, self.0.process);
         world.processes[process as usize].posting += spent;
         // The NIC acts in the devices' time, which a timed thread may be ahead of.
@@ -154,12 +139,7 @@ impl SimVerbs {
                         wire.posters.join(&clock);
                         clock.clone_from(&wire.posters);
                     }
-                    Rc::new(Stamp {
-                        clock,
-                        site: world.site,
-                        issued: world.stats.calls,
-                        process,
-                    })
+                    Rc::new(Stamp { clock, site: world.site, issued: world.stats.calls, process })
                 });
                 world.network.posting = (stamp, posted_at);
                 post(model, world, request)?;
@@ -202,26 +182,17 @@ impl Verbs for SimVerbs {
 
     #[track_caller]
     fn open(&self, name: &str) -> Result<Device> {
-        let device = self
-            .device_names()?
-            .iter()
-            .position(|listed| listed == name);
+        let device = self.device_names()?.iter().position(|listed| listed == name);
         let mut world = self.call(("open", "ibv_open_device"), slow)?;
         let device = device.ok_or_else(|| {
-            self.0
-                .error(&world, Errno::ENODEV)
-                .with_detail(format!("no NIC is called {name}"))
+            self.0.error(&world, Errno::ENODEV).with_detail(format!("no NIC is called {name}"))
         })?;
         if !world.machine.has_device_node(device) {
             return Err(self.0.error(&world, Errno::ENOENT));
         }
         let process = &world.processes[self.0.process as usize];
         let (node, place) = (process.node, process.host_place());
-        if world
-            .machine
-            .ports_of(device)
-            .any(|nic| world.network.has_failed(node, nic))
-        {
+        if world.machine.ports_of(device).any(|nic| world.network.has_failed(node, nic)) {
             return Err(self
                 .0
                 .error(&world, Errno::EIO)
@@ -244,53 +215,34 @@ impl Verbs for SimVerbs {
 
     #[track_caller]
     fn query_device(&self, device: &Device) -> Result<DeviceInfo> {
-        self.on_port(
-            ("query_device", "ibv_query_device"),
-            device,
-            1,
-            |world, node, _| {
-                let index = world.network.devices[device.node.device].device;
-                world.machine.device_info(node, index)
-            },
-        )
+        self.on_port(("query_device", "ibv_query_device"), device, 1, |world, node, _| {
+            let index = world.network.devices[device.node.device].device;
+            world.machine.device_info(node, index)
+        })
     }
 
     #[track_caller]
     fn query_port(&self, device: &Device, port: u8) -> Result<PortInfo> {
-        self.on_port(
-            ("query_port", "ibv_query_port"),
-            device,
-            port,
-            World::port_info,
-        )
+        self.on_port(("query_port", "ibv_query_port"), device, port, World::port_info)
     }
 
     #[track_caller]
     fn query_gids(&self, device: &Device, port: u8) -> Result<Vec<GidEntry>> {
-        self.on_port(
-            ("query_gids", "ibv_query_gid_table"),
-            device,
-            port,
-            |world, node, nic| world.machine.gids(node, nic),
-        )
+        self.on_port(("query_gids", "ibv_query_gid_table"), device, port, |world, node, nic| {
+            world.machine.gids(node, nic)
+        })
     }
 
     #[track_caller]
     fn port_counters(&self, device: &Device, port: u8) -> Result<Vec<(String, u64)>> {
-        self.on_port(
-            ("port_counters", "read"),
-            device,
-            port,
-            World::port_counters,
-        )
+        self.on_port(("port_counters", "read"), device, port, World::port_counters)
     }
 
     #[track_caller]
     fn poll_async_event(&self, device: &Device) -> Result<Option<AsyncEvent>> {
         let names = ("poll_async_event", "ibv_get_async_event");
-        let mut world = self
-            .0
-            .try_call(names, Errno::EIO, Tempo::Looks, |world| slow(world) / 8)?;
+        let mut world =
+            self.0.try_call(names, Errno::EIO, Tempo::Looks, |world| slow(world) / 8)?;
         let event = self.ask(&mut world, &device.node, |model, _| Ok(model.next_event()))?;
         self.0.looked(world, event.is_some());
         Ok(event)
@@ -299,13 +251,8 @@ impl Verbs for SimVerbs {
     #[track_caller]
     fn create_domain(&self, device: &Device) -> Result<Domain> {
         let mut world = self.call(("create_domain", "ibv_alloc_pd"), slow)?;
-        let id = self.ask(&mut world, &device.node, |model, world| {
-            model.create_domain(world)
-        })?;
-        Ok(Domain {
-            node: self.0.own(&mut world, Object::Domain(id), &[&device.node]),
-            id,
-        })
+        let id = self.ask(&mut world, &device.node, |model, world| model.create_domain(world))?;
+        Ok(Domain { node: self.0.own(&mut world, Object::Domain(id), &[&device.node]), id })
     }
 
     #[track_caller]
@@ -315,32 +262,23 @@ impl Verbs for SimVerbs {
 
     #[track_caller]
     unsafe fn register(&self, domain: &Domain, span: Span, access: Access) -> Result<Region> {
-        self.register_found(
-            ("register", "ibv_reg_mr"),
-            (domain, span, access),
-            |world| {
-                let mappings = world.processes[self.0.process as usize]
-                    .space
-                    .on_every_page(span);
-                let mappings = mappings.ok_or_else(|| {
-                    Refusal::new(Errno::EFAULT, "part of the range is not allocated")
-                })?;
-                let reason = match mappings[0].store.kind {
-                    MemoryKind::Gpu(_) if world.machine.has(Defect::NoPeerMemory) => {
-                        "GPU memory needs a peer-memory module"
-                    }
-                    MemoryKind::Gpu(_)
-                        if !mappings
-                            .iter()
-                            .any(|mapping| world.is_rdma_capable(mapping)) =>
-                    {
-                        "this GPU memory is not RDMA-capable"
-                    }
-                    _ => return Ok((span, mappings)),
-                };
-                Err(Refusal::new(Errno::EFAULT, reason))
-            },
-        )
+        self.register_found(("register", "ibv_reg_mr"), (domain, span, access), |world| {
+            let mappings = world.processes[self.0.process as usize].space.on_every_page(span);
+            let mappings = mappings
+                .ok_or_else(|| Refusal::new(Errno::EFAULT, "part of the range is not allocated"))?;
+            let reason = match mappings[0].store.kind {
+                MemoryKind::Gpu(_) if world.machine.has(Defect::NoPeerMemory) => {
+                    "GPU memory needs a peer-memory module"
+                }
+                MemoryKind::Gpu(_)
+                    if !mappings.iter().any(|mapping| world.is_rdma_capable(mapping)) =>
+                {
+                    "this GPU memory is not RDMA-capable"
+                }
+                _ => return Ok((span, mappings)),
+            };
+            Err(Refusal::new(Errno::EFAULT, reason))
+        })
     }
 
     #[track_caller]
@@ -357,15 +295,10 @@ impl Verbs for SimVerbs {
             (domain, span, access),
             |world| {
                 if world.cluster.nic().family == cluster::Family::Rxe {
-                    return Err(Refusal::new(
-                        Errno::EOPNOTSUPP,
-                        "Soft-RoCE takes no dma-buf",
-                    ));
+                    return Err(Refusal::new(Errno::EOPNOTSUPP, "Soft-RoCE takes no dma-buf"));
                 }
-                let exported = world.processes[self.0.process as usize]
-                    .gpus
-                    .dmabufs
-                    .get(dmabuf.fd as usize);
+                let exported =
+                    world.processes[self.0.process as usize].gpus.dmabufs.get(dmabuf.fd as usize);
                 let (range, mappings) = exported
                     .ok_or_else(|| Refusal::new(Errno::EBADF, "the descriptor is not open"))?;
                 let mut own = span;
@@ -380,14 +313,7 @@ impl Verbs for SimVerbs {
                     mapping.span.address() < own.end() && own.address() < mapping.span.end()
                 };
                 let covered: Vec<_> = mappings.iter().filter(is_covered).cloned().collect();
-                Ok((
-                    own,
-                    if covered.is_empty() {
-                        mappings.clone()
-                    } else {
-                        covered
-                    },
-                ))
+                Ok((own, if covered.is_empty() { mappings.clone() } else { covered }))
             },
         )
     }
@@ -408,23 +334,13 @@ impl Verbs for SimVerbs {
     #[track_caller]
     fn create_notifier(&self, device: &Device) -> Result<Notifier> {
         let mut world = self.call(("create_notifier", "ibv_create_comp_channel"), slow)?;
-        let id = self.ask(&mut world, &device.node, |model, world| {
-            model.create_notifier(world)
-        })?;
-        Ok(Notifier {
-            node: self
-                .0
-                .own(&mut world, Object::Notifier(id), &[&device.node]),
-            id,
-        })
+        let id = self.ask(&mut world, &device.node, |model, world| model.create_notifier(world))?;
+        Ok(Notifier { node: self.0.own(&mut world, Object::Notifier(id), &[&device.node]), id })
     }
 
     #[track_caller]
     fn destroy_notifier(&self, notifier: Notifier) -> Result<()> {
-        self.destroy(
-            ("destroy_notifier", "ibv_destroy_comp_channel"),
-            notifier.node,
-        )
+        self.destroy(("destroy_notifier", "ibv_destroy_comp_channel"), notifier.node)
     }
 
     #[track_caller]
@@ -445,11 +361,7 @@ impl Verbs for SimVerbs {
         world.network.devices[device.node.device]
             .cq_numbers
             .extend(notify.map(|(_, number)| (id, number)));
-        Ok(Cq {
-            node: self.0.own(&mut world, Object::Cq(id), &[parent]),
-            id,
-            capacity,
-        })
+        Ok(Cq { node: self.0.own(&mut world, Object::Cq(id), &[parent]), id, capacity })
     }
 
     fn cq_capacity(&self, cq: &Cq) -> u32 {
@@ -459,22 +371,19 @@ impl Verbs for SimVerbs {
     #[track_caller]
     fn poll(&self, cq: &Cq, completions: &mut [Completion]) -> Result<usize> {
         let mut world =
-            self.0
-                .try_call(("poll", "ibv_poll_cq"), Errno::EIO, Tempo::Looks, |world| {
-                    world.cluster.nic().poll
-                })?;
-        let count = self.ask(&mut world, &cq.node, |model, world| {
-            model.poll(world, cq.id, completions)
-        })?;
+            self.0.try_call(("poll", "ibv_poll_cq"), Errno::EIO, Tempo::Looks, |world| {
+                world.cluster.nic().poll
+            })?;
+        let count =
+            self.ask(&mut world, &cq.node, |model, world| model.poll(world, cq.id, completions))?;
         self.0.looked(world, count > 0);
         Ok(count)
     }
 
     #[track_caller]
     fn arm(&self, cq: &Cq, solicited_only: bool) -> Result<()> {
-        let mut world = self.call(("arm", "ibv_req_notify_cq"), |world| {
-            world.cluster.nic().post
-        })?;
+        let mut world =
+            self.call(("arm", "ibv_req_notify_cq"), |world| world.cluster.nic().post)?;
         self.ask(&mut world, &cq.node, |model, world| {
             model.arm(world, cq.id, solicited_only);
             Ok(())
@@ -483,10 +392,8 @@ impl Verbs for SimVerbs {
 
     #[track_caller]
     fn wait_cq_event(&self, notifier: &Notifier, deadline: Time) -> Result<Option<u64>> {
-        let (mut world, device) = (
-            self.call(("wait_cq_event", "ibv_get_cq_event"), slow)?,
-            notifier.node.device,
-        );
+        let (mut world, device) =
+            (self.call(("wait_cq_event", "ibv_get_cq_event"), slow)?, notifier.node.device);
         let wait = Wait {
             what: "a completion event",
             deadline: deadline_of(deadline),
@@ -508,9 +415,7 @@ impl Verbs for SimVerbs {
 
     #[track_caller]
     fn ack_cq_events(&self, cq: &Cq, count: u32) {
-        self.0
-            .world()
-            .drive(cq.node.device, |model, _| model.ack_cq_events(cq.id, count));
+        self.0.world().drive(cq.node.device, |model, _| model.ack_cq_events(cq.id, count));
     }
 
     #[track_caller]
@@ -520,17 +425,12 @@ impl Verbs for SimVerbs {
 
     #[track_caller]
     fn create_srq(&self, domain: &Domain, depth: u32, sges: u32) -> Result<Srq> {
-        let mut world = self.call(("create_srq", "ibv_create_srq"), |world| {
-            world.cluster.nic().create_qp
-        })?;
+        let mut world =
+            self.call(("create_srq", "ibv_create_srq"), |world| world.cluster.nic().create_qp)?;
         let (id, capacity) = self.ask(&mut world, &domain.node, |model, world| {
             model.create_srq(world, domain.id, depth, sges)
         })?;
-        Ok(Srq {
-            node: self.0.own(&mut world, Object::Srq(id), &[&domain.node]),
-            id,
-            capacity,
-        })
+        Ok(Srq { node: self.0.own(&mut world, Object::Srq(id), &[&domain.node]), id, capacity })
     }
 
     fn srq_capacity(&self, srq: &Srq) -> u32 {
@@ -540,9 +440,7 @@ impl Verbs for SimVerbs {
     #[track_caller]
     fn arm_srq(&self, srq: &Srq, limit: u32) -> Result<()> {
         let mut world = self.call(("arm_srq", "ibv_modify_srq"), slow)?;
-        self.ask(&mut world, &srq.node, |model, _| {
-            model.arm_srq(srq.id, limit)
-        })
+        self.ask(&mut world, &srq.node, |model, _| model.arm_srq(srq.id, limit))
     }
 
     #[track_caller]
@@ -552,13 +450,9 @@ impl Verbs for SimVerbs {
 
     #[track_caller]
     fn create_qp(&self, domain: &Domain, config: &QpConfig<'_, Cq, Srq>) -> Result<Qp> {
-        let mut world = self.call(("create_qp", "ibv_create_qp"), |world| {
-            world.cluster.nic().create_qp
-        })?;
-        let (device, number) = (
-            domain.node.device,
-            FIRST_QP + world.network.wires.len() as u32,
-        );
+        let mut world =
+            self.call(("create_qp", "ibv_create_qp"), |world| world.cluster.nic().create_qp)?;
+        let (device, number) = (domain.node.device, FIRST_QP + world.network.wires.len() as u32);
         let parents = [
             &domain.node,
             &config.send_cq.node,
@@ -579,15 +473,8 @@ impl Verbs for SimVerbs {
                 false => Err(another_devices()),
             }
         })?;
-        world
-            .network
-            .wires
-            .push(Some(Box::new(Wire::new(device, self.0.process))));
-        Ok(Qp {
-            node: self.0.own(&mut world, Object::Qp(number), &parents),
-            number,
-            capacity,
-        })
+        world.network.wires.push(Some(Box::new(Wire::new(device, self.0.process))));
+        Ok(Qp { node: self.0.own(&mut world, Object::Qp(number), &parents), number, capacity })
     }
 
     fn qp_number(&self, qp: &Qp) -> u32 {
@@ -601,22 +488,17 @@ impl Verbs for SimVerbs {
     #[track_caller]
     fn qp_state(&self, qp: &Qp) -> Result<QpState> {
         let mut world =
-            self.0
-                .try_call(("qp_state", "ibv_query_qp"), Errno::EIO, Tempo::Looks, slow)?;
-        let attributes = self.ask(&mut world, &qp.node, |model, _| {
-            Ok(model.query_qp(qp.number))
-        })?;
+            self.0.try_call(("qp_state", "ibv_query_qp"), Errno::EIO, Tempo::Looks, slow)?;
+        let attributes =
+            self.ask(&mut world, &qp.node, |model, _| Ok(model.query_qp(qp.number)))?;
         self.0.missed(world);
-        Ok(attributes
-            .and_then(|attributes| attributes.state)
-            .unwrap_or_default())
+        Ok(attributes.and_then(|attributes| attributes.state).unwrap_or_default())
     }
 
     #[track_caller]
     fn modify_qp(&self, qp: &Qp, attributes: &QpAttributes) -> Result<()> {
-        let mut world = self.call(("modify_qp", "ibv_modify_qp"), |world| {
-            world.cluster.nic().modify_qp
-        })?;
+        let mut world =
+            self.call(("modify_qp", "ibv_modify_qp"), |world| world.cluster.nic().modify_qp)?;
         self.ask(&mut world, &qp.node, |model, world| {
             model.modify_qp(world, qp.number, attributes)
         })?;
@@ -678,8 +560,5 @@ impl Verbs for SimVerbs {
 }
 
 fn another_devices() -> Refusal {
-    Refusal::new(
-        Errno::EINVAL,
-        "one of its parts belongs to another open device",
-    )
+    Refusal::new(Errno::EINVAL, "one of its parts belongs to another open device")
 }

@@ -72,16 +72,11 @@ pub(super) fn name_of(operation: Operation) -> &'static str {
 }
 
 fn note(clock: Clock) -> Note {
-    Some(Rc::new(Stamp {
-        clock,
-        ..Stamp::default()
-    }))
+    Some(Rc::new(Stamp { clock, ..Stamp::default() }))
 }
 
 fn clock_of(note: &Note) -> Clock {
-    note.as_ref()
-        .map(|stamp| stamp.clock.clone())
-        .unwrap_or_default()
+    note.as_ref().map(|stamp| stamp.clock.clone()).unwrap_or_default()
 }
 
 impl Watch {
@@ -109,22 +104,11 @@ impl World {
                 (Role::Destination, &watch.fetched, index)
             }
             remote => {
-                watch.fenced = if dma.fenced {
-                    watch.executed
-                } else {
-                    watch.fenced
-                };
+                watch.fenced = if dma.fenced { watch.executed } else { watch.fenced };
                 watch.answers_with_data = remote == DmaRole::RemoteRead;
                 watch.sender.clone_from(dma.request);
                 let passes_earlier_writes = relaxed && remote == DmaRole::RemoteWrite;
-                clock.pass(
-                    &watch.placed,
-                    if passes_earlier_writes {
-                        0
-                    } else {
-                        watch.executed
-                    },
-                );
+                clock.pass(&watch.placed, if passes_earlier_writes { 0 } else { watch.executed });
                 clock.pass(&watch.served, watch.fenced);
                 watch.executed += 1;
                 match remote {
@@ -146,11 +130,7 @@ impl World {
                 nic: self.network.wire(dma.qp)?.port as u32,
             },
             role,
-            what: if role == Role::Receive {
-                "a receive"
-            } else {
-                name_of(dma.operation)
-            },
+            what: if role == Role::Receive { "a receive" } else { name_of(dma.operation) },
             site: post.site,
             issued: post.issued,
             epoch,
@@ -174,41 +154,26 @@ impl World {
         let (watch, wire) = (&mut *dma.watch, self.network.wire(dma.qp)?);
         let (node, port) = (self.processes[wire.process as usize].node, wire.port);
         if let DmaRole::RemoteWrite | DmaRole::RemoteRead = dma.role {
-            let lane = if dma.role == DmaRole::RemoteRead {
-                &watch.served
-            } else {
-                &watch.placed
-            };
+            let lane = if dma.role == DmaRole::RemoteRead { &watch.served } else { &watch.placed };
             segment.pin.remote.borrow_mut().pass(lane, watch.executed);
             if mode != Mode::Write && span.len <= 8 {
-                pieces[0]
-                    .flag_clock()
-                    .iter()
-                    .for_each(|flag| watch.learnt.join(flag));
+                pieces[0].flag_clock().iter().for_each(|flag| watch.learnt.join(flag));
             }
         }
         match (pieces[0].mapping.store.kind, dma.role) {
             (MemoryKind::Gpu(gpu), DmaRole::RemoteRead) => {
-                watch
-                    .learnt
-                    .join(&self.flushed((node, gpu), Some(port), &party.clock));
+                watch.learnt.join(&self.flushed((node, gpu), Some(port), &party.clock));
             }
             (MemoryKind::Gpu(gpu), role) if mode != Mode::Read => {
                 let is_placed = role != DmaRole::Destination;
-                let (known, bit) = (
-                    &mut watch.gpus_written[usize::from(is_placed)],
-                    1 << (gpu % 64),
-                );
+                let (known, bit) =
+                    (&mut watch.gpus_written[usize::from(is_placed)], 1 << (gpu % 64));
                 if std::mem::replace(known, *known | bit) & bit == 0 {
                     let writers = self.network.gpu_writers.entry((node, gpu)).or_default();
                     writers.retain(|(_, lane)| lane.strong_count() > 0);
                     writers.push((
                         port,
-                        Rc::downgrade(if is_placed {
-                            &watch.placed
-                        } else {
-                            &watch.fetched
-                        }),
+                        Rc::downgrade(if is_placed { &watch.placed } else { &watch.fetched }),
                     ));
                 }
             }
@@ -275,11 +240,7 @@ impl Environment for World {
     fn signal(&mut self, context: usize) -> Picos {
         self.network.has_progressed = true;
         let at = self.cursor + self.cluster.nic().completion + self.delay() / 4;
-        World::schedule(
-            self,
-            at,
-            Event::Activity(self.network.devices[context].process),
-        );
+        World::schedule(self, at, Event::Activity(self.network.devices[context].process));
         at
     }
 
@@ -292,8 +253,7 @@ impl Environment for World {
     }
 
     fn send(&mut self, qp: u32, packet: Packet<Self>) -> Sent {
-        self.send_packet(qp, packet)
-            .unwrap_or(Sent::At(self.cursor))
+        self.send_packet(qp, packet).unwrap_or(Sent::At(self.cursor))
     }
 
     fn reply_under_way(&self, qp: u32) -> bool {
@@ -301,16 +261,12 @@ impl Environment for World {
     }
 
     fn inline_bytes(&mut self, bytes: &[u8]) -> Payload {
-        Payload {
-            data: Data::from_slice(bytes),
-            place: None,
-        }
+        Payload { data: Data::from_slice(bytes), place: None }
     }
 
     fn inline_spans(&mut self, spans: &[Span]) -> Result<Payload, Refusal> {
-        let thread = self
-            .current
-            .ok_or_else(|| Refusal::new(Errno::ECANCELED, "no thread is posting"))?;
+        let thread =
+            self.current.ok_or_else(|| Refusal::new(Errno::ECANCELED, "no thread is posting"))?;
         let (process, mut data) = (self.threads[thread as usize].process, Data::default());
         for &span in spans {
             if let Place::Gpu(_) = self.processes[process as usize].place_of(span.address()) {
@@ -330,23 +286,16 @@ impl Environment for World {
 
     fn gather(&mut self, mut dma: Dma<'_, Self>, from: &[Segment<'_, Self>]) -> Payload {
         let party = self.party(&mut dma, false);
-        let mut payload = Payload {
-            data: Data::default(),
-            place: None,
-        };
+        let mut payload = Payload { data: Data::default(), place: None };
         for segment in from {
             let Some(pieces) = self.dma(&mut dma, party.as_ref(), segment, Mode::Read) else {
-                payload
-                    .data
-                    .append(Data::meaningless(segment.span.len, Taint::Unwritten));
+                payload.data.append(Data::meaningless(segment.span.len, Taint::Unwritten));
                 continue;
             };
             if let MemoryKind::Gpu(gpu) = pieces[0].mapping.store.kind {
                 payload.place = Some(Place::Gpu(gpu));
             }
-            payload
-                .data
-                .append(self.load_through(segment.span, &pieces));
+            payload.data.append(self.load_through(segment.span, &pieces));
         }
         payload
     }
@@ -372,15 +321,10 @@ impl Environment for World {
         self.network.has_progressed = true;
         let party = self.party(&mut dma, false);
         dma.watch.answers_with_data = true;
-        let pieces = self
-            .dma(&mut dma, party.as_ref(), &word, Mode::Atomic)
-            .unwrap_or_default();
+        let pieces = self.dma(&mut dma, party.as_ref(), &word, Mode::Atomic).unwrap_or_default();
         let old = load(&pieces).to_word();
         self.land(dma.operation, &pieces, &Data::from_word(change(old)));
-        Payload {
-            data: Data::from_word(old),
-            place: None,
-        }
+        Payload { data: Data::from_word(old), place: None }
     }
 
     fn report(&mut self, violation: Violation<Option<Site>>) {
@@ -389,10 +333,8 @@ impl Environment for World {
 
     fn report_remote(&mut self, violation: Violation<Option<Site>>, request: &Note) {
         if let Some(post) = request {
-            let label = format!(
-                "rank {} posted the request",
-                self.processes[post.process as usize].rank
-            );
+            let label =
+                format!("rank {} posted the request", self.processes[post.process as usize].rank);
             World::report(self, finding(violation).with(label, post.site));
         }
     }
@@ -407,11 +349,8 @@ impl Environment for World {
         }
         let mut clock = watch.learnt.clone();
         let is_only_acknowledged = self.settings.warn_remote_visibility && !watch.answers_with_data;
-        let knowledge = if is_only_acknowledged {
-            Knowledge::Acknowledged
-        } else {
-            Knowledge::Finished
-        };
+        let knowledge =
+            if is_only_acknowledged { Knowledge::Acknowledged } else { Knowledge::Finished };
         clock.learn(&watch.placed, watch.executed, knowledge);
         clock.pass(&watch.served, watch.executed);
         note(clock)
@@ -422,32 +361,18 @@ impl Environment for World {
             return None;
         }
         match of {
-            Completed::Request {
-                index,
-                request,
-                reply,
-            } => {
+            Completed::Request { index, request, reply } => {
                 let mut clock = clock_of(request);
                 clock.pass(&watch.sourced, index);
                 clock.pass(&watch.fetched, index);
-                reply
-                    .into_iter()
-                    .flatten()
-                    .for_each(|reply| clock.join(&reply.clock));
+                reply.into_iter().flatten().for_each(|reply| clock.join(&reply.clock));
                 note(clock)
             }
             Completed::Receive { receive, failed } => {
-                let mut clock = if failed {
-                    Clock::default()
-                } else {
-                    clock_of(&watch.sender)
-                };
+                let mut clock = if failed { Clock::default() } else { clock_of(&watch.sender) };
                 receive.iter().for_each(|post| clock.join(&post.clock));
                 clock.pass(&watch.placed, watch.executed);
-                clock.pass(
-                    &watch.served,
-                    if failed { watch.executed } else { watch.fenced },
-                );
+                clock.pass(&watch.served, if failed { watch.executed } else { watch.fenced });
                 note(clock)
             }
         }

@@ -39,16 +39,9 @@ handles! {
 
 impl Caller {
     pub(super) fn own_device(&self, device: usize) -> Device {
-        let handle = self.handle(device, |world, device| {
-            drop(world.network.devices.remove(device))
-        });
-        Device {
-            node: Arc::new(Node {
-                handle,
-                device,
-                _parents: SmallVec::new(),
-            }),
-        }
+        let handle =
+            self.handle(device, |world, device| drop(world.network.devices.remove(device)));
+        Device { node: Arc::new(Node { handle, device, _parents: SmallVec::new() }) }
     }
 
     pub(super) fn own(
@@ -58,15 +51,9 @@ impl Caller {
         parents: &[&Arc<Node>],
     ) -> Arc<Node> {
         let device = parents[0].device;
-        let handle = self.handle(
-            world.network.objects.insert((device, object)),
-            World::destroy_object,
-        );
-        Arc::new(Node {
-            handle,
-            device,
-            _parents: parents.iter().copied().cloned().collect(),
-        })
+        let handle =
+            self.handle(world.network.objects.insert((device, object)), World::destroy_object);
+        Arc::new(Node { handle, device, _parents: parents.iter().copied().cloned().collect() })
     }
 
     /// Destroys an object within the call in progress, unless it has children (V41).
@@ -79,15 +66,11 @@ impl Caller {
             None => {
                 let (device, object) = world.network.objects[node.handle.id];
                 let refusal = world
-                    .drive(device, |model, world| {
-                        model.check_childless(world, object).err()
-                    })
+                    .drive(device, |model, world| model.check_childless(world, object).err())
                     .flatten();
-                Err(refusal
-                    .into_iter()
-                    .fold(self.error(&world, Errno::EBUSY), |error, refusal| {
-                        error.with_detail(refusal.reason)
-                    }))
+                Err(refusal.into_iter().fold(self.error(&world, Errno::EBUSY), |error, refusal| {
+                    error.with_detail(refusal.reason)
+                }))
             }
         };
         // Its parents may go with it, and each enters the world.
@@ -99,9 +82,7 @@ impl Caller {
 impl World {
     fn destroy_object(&mut self, id: usize) {
         let (device, object) = self.network.objects.remove(id);
-        let pin = self
-            .drive(device, |model, world| model.destroy(world, object))
-            .flatten();
+        let pin = self.drive(device, |model, world| model.destroy(world, object)).flatten();
         pin.into_iter().for_each(|pin| self.unpin_region(&pin));
         if let Object::Qp(number) = object {
             self.network.wires[(number - FIRST_QP) as usize] = None;

@@ -75,18 +75,13 @@ impl Network {
     }
 
     fn models(&self) -> impl Iterator<Item = (u32, &Context<World>)> {
-        self.devices
-            .iter()
-            .filter_map(|(_, open)| Some((open.process, open.model.as_deref()?)))
+        self.devices.iter().filter_map(|(_, open)| Some((open.process, open.model.as_deref()?)))
     }
 }
 
 fn finding(violation: Violation<Option<Site>>) -> Finding {
     let finding = Finding::new(violation.kind, violation.summary);
-    violation
-        .evidence
-        .into_iter()
-        .fold(finding, |finding, (label, site)| finding.with(label, site))
+    violation.evidence.into_iter().fold(finding, |finding, (label, site)| finding.with(label, site))
 }
 
 impl World {
@@ -118,10 +113,7 @@ impl World {
         (device, notifier): (usize, usize),
         site: Option<Site>,
     ) -> Option<Finding> {
-        let violation = self.network.devices[device]
-            .model
-            .as_ref()?
-            .lost_wakeup(notifier)?;
+        let violation = self.network.devices[device].model.as_ref()?.lost_wakeup(notifier)?;
         Some(finding(violation).with("it sleeps", site))
     }
 

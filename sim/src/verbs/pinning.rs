@@ -48,52 +48,33 @@ impl World {
     ) -> Result<Pin, Refusal> {
         // The range may be rounded out beyond its allocation, so only its lifetime is checked.
         if let Some(party) = self.cpu_party()
-            && self
-                .origins
-                .misuse(span)
-                .is_some_and(|(kind, _)| kind != FindingKind::OutOfBounds)
+            && self.origins.misuse(span).is_some_and(|(kind, _)| kind != FindingKind::OutOfBounds)
         {
             self.check_pointer(&party, span);
         }
         let state = &self.processes[process as usize];
         let (budget, page, what) = match mappings[0].store.kind {
-            MemoryKind::Gpu(gpu) => (
-                Rc::clone(&self.board(state.node, gpu).bar1),
-                BAR1_PAGE_BYTES,
-                "BAR1",
-            ),
-            _ => (
-                Rc::clone(&state.memlock),
-                PAGE_BYTES,
-                "the locked-memory limit",
-            ),
+            MemoryKind::Gpu(gpu) => {
+                (Rc::clone(&self.board(state.node, gpu).bar1), BAR1_PAGE_BYTES, "BAR1")
+            }
+            _ => (Rc::clone(&state.memlock), PAGE_BYTES, "the locked-memory limit"),
         };
         let bytes = span.end().next_multiple_of(page) - span.address() / page * page;
         let Some(claim) = budget.claim(bytes) else {
-            let (used, limit, holders) = (
-                budget.used.get(),
-                budget.limit.get(),
-                self.live_regions(process),
-            );
+            let (used, limit, holders) =
+                (budget.used.get(), budget.limit.get(), self.live_regions(process));
             let reason = format!(
                 "{bytes} more bytes exceed {what}, of which {used} of {limit} bytes are in use{holders}"
             );
             return Err(Refusal::new(
-                if limit == 0 && page == PAGE_BYTES {
-                    Errno::EPERM
-                } else {
-                    Errno::ENOMEM
-                },
+                if limit == 0 && page == PAGE_BYTES { Errno::EPERM } else { Errno::ENOMEM },
                 reason,
             ));
         };
         // Neighbours on the same page are pinned too, but may be freed (G3).
         let is_named = |mapping: &&Rc<Mapping>| mapping.span.ptr.tag == span.ptr.tag;
         let has_owner = mappings.iter().any(|mapping| is_named(&mapping));
-        for mapping in mappings
-            .iter()
-            .filter(|mapping| !has_owner || is_named(mapping))
-        {
+        for mapping in mappings.iter().filter(|mapping| !has_owner || is_named(mapping)) {
             mapping.regions.borrow_mut().push((key, self.site));
         }
         let shift = span.address().wrapping_sub(iova);
@@ -125,10 +106,7 @@ impl World {
 
     pub(super) fn unpin_region(&mut self, pin: &Pin) {
         for mapping in &pin.mappings {
-            mapping
-                .regions
-                .borrow_mut()
-                .retain(|&(key, _)| key != pin.key);
+            mapping.regions.borrow_mut().retain(|&(key, _)| key != pin.key);
         }
         self.acquire(&pin.remote.borrow());
     }
@@ -142,12 +120,9 @@ impl World {
         party: Option<&Party>,
     ) -> Option<(Span, Pieces)> {
         let span = span.ptr.offset(pin.shift).span(span.len);
-        let first = pin
-            .mappings
-            .partition_point(|mapping| mapping.span.end() <= span.address());
-        let covered = pin.mappings[first..]
-            .iter()
-            .take_while(|mapping| mapping.span.address() < span.end());
+        let first = pin.mappings.partition_point(|mapping| mapping.span.end() <= span.address());
+        let covered =
+            pin.mappings[first..].iter().take_while(|mapping| mapping.span.address() < span.end());
         let pieces: Pieces = covered.map(|mapping| Piece::of(mapping, span)).collect();
         if pieces.iter().map(|piece| piece.len).sum::<u64>() < span.len {
             let later_neighbour = self.processes[pin.process as usize].space.resolve(span);
@@ -157,9 +132,7 @@ impl World {
             return Some((span, later_neighbour?));
         }
         if let Some(party) = party
-            && let Some(stale) = pieces
-                .iter()
-                .find(|piece| piece.mapping.ended.get().is_some())
+            && let Some(stale) = pieces.iter().find(|piece| piece.mapping.ended.get().is_some())
         {
             self.report(self.stale_registration(pin, &stale.mapping, span, party));
             return Some((Ptr::from_address(span.address()).span(span.len), pieces));
@@ -175,10 +148,7 @@ impl World {
         let finding = (self.accuse(FindingKind::StaleRegistration, summary, party))
             .with("the region was registered", pin.site)
             .with("its memory was freed", old.ended.get().flatten());
-        match self.processes[pin.process as usize]
-            .space
-            .mapping_at(span.address())
-        {
+        match self.processes[pin.process as usize].space.mapping_at(span.address()) {
             Some(new) => finding.with("a new allocation took the address", new.made),
             None => finding,
         }

@@ -30,8 +30,7 @@ impl Network {
     }
 
     pub(super) fn has_failed(&self, node: usize, nic: usize) -> bool {
-        self.known_port(node, nic)
-            .is_some_and(|port| port.has_failed)
+        self.known_port(node, nic).is_some_and(|port| port.has_failed)
     }
 
     pub fn connected_ports(&self) -> Vec<(usize, usize)> {
@@ -45,9 +44,7 @@ impl Network {
 
 impl World {
     pub(super) fn port_id(&mut self, node: usize, nic: usize) -> usize {
-        let Network {
-            port_ids, ports, ..
-        } = &mut self.network;
+        let Network { port_ids, ports, .. } = &mut self.network;
         *port_ids.entry((node, nic)).or_insert_with(|| {
             ports.push(Port {
                 node,
@@ -93,10 +90,7 @@ impl World {
         action: impl Fn(&mut Context<Self>, &mut Self, u8),
     ) {
         let users = self.network.devices.iter().filter_map(|(id, open)| {
-            let port = self
-                .machine
-                .ports_of(open.device)
-                .position(|own| own == nic)?;
+            let port = self.machine.ports_of(open.device).position(|own| own == nic)?;
             (self.processes[open.process as usize].node == node).then_some((id, port as u8 + 1))
         });
         for (device, port) in users.collect::<Vec<_>>() {

@@ -78,25 +78,18 @@ fn payload_len(packet: &Packet<World>) -> u64 {
 }
 
 fn is_write(operation: Operation) -> bool {
-    matches!(
-        operation,
-        Operation::Write(_) | Operation::WriteWithImmediate(..)
-    )
+    matches!(operation, Operation::Write(_) | Operation::WriteWithImmediate(..))
 }
 
 impl Network {
     #[inline]
     pub(super) fn wire(&self, qp: u32) -> Option<&Wire> {
-        self.wires
-            .get(qp.wrapping_sub(FIRST_QP) as usize)?
-            .as_deref()
+        self.wires.get(qp.wrapping_sub(FIRST_QP) as usize)?.as_deref()
     }
 
     #[inline]
     pub(super) fn wire_mut(&mut self, qp: u32) -> Option<&mut Wire> {
-        self.wires
-            .get_mut(qp.wrapping_sub(FIRST_QP) as usize)?
-            .as_deref_mut()
+        self.wires.get_mut(qp.wrapping_sub(FIRST_QP) as usize)?.as_deref_mut()
     }
 }
 
@@ -107,14 +100,9 @@ impl World {
         peer: &PeerAddress,
         peer_qp: u32,
     ) -> Result<(), Errno> {
-        let (node, nic) = self.locate(
-            self.network.wire(qp).ok_or(Errno::EINVAL)?.device,
-            peer.port,
-        )?;
-        let (port, far) = (
-            self.port_id(node, nic),
-            self.machine.resolve_peer(node, nic, peer)?,
-        );
+        let (node, nic) =
+            self.locate(self.network.wire(qp).ok_or(Errno::EINVAL)?.device, peer.port)?;
+        let (port, far) = (self.port_id(node, nic), self.machine.resolve_peer(node, nic, peer)?);
         let far = far.map(|(node, nic)| self.port_id(node, nic));
         self.network.ports[port].has_connected = true;
         let wire = self.network.wire_mut(qp).ok_or(Errno::EINVAL)?;
@@ -127,13 +115,7 @@ impl World {
     pub(super) fn check_connection(&mut self, qp: u32) -> Option<()> {
         let end = |qp| {
             let wire = self.network.wire(qp)?;
-            Some((
-                wire,
-                self.network.devices[wire.device]
-                    .model
-                    .as_ref()?
-                    .fresh_connection(qp)?,
-            ))
+            Some((wire, self.network.devices[wire.device].model.as_ref()?.fresh_connection(qp)?))
         };
         let (wire, ours) = end(qp)?;
         let (far, theirs) = end(ours.peer_qp)?;
@@ -157,10 +139,8 @@ impl World {
         }
         let own = self.processes[wire.process as usize].host_place();
         let target = far.map_or(own, |far| {
-            let (process, device) = (
-                &self.processes[far.process as usize],
-                &self.network.devices[far.device],
-            );
+            let (process, device) =
+                (&self.processes[far.process as usize], &self.network.devices[far.device]);
             match packet {
                 _ if data.is_none() => process.host_place(),
                 Packet::Reply(_) => device.read_place,
@@ -181,11 +161,7 @@ impl World {
         }
         let [from, to] = [(wire.port, places[0]), (far_port, places[1])].map(|(port, place)| {
             let port = &self.network.ports[port];
-            Endpoint {
-                node: port.node,
-                nic: port.nic,
-                place,
-            }
+            Endpoint { node: port.node, nic: port.nic, place }
         });
         let route = self.fabric.network_route(from, to, qp);
         self.network.wire_mut(qp)?.routes[slot] = Some((places, route));
@@ -235,18 +211,9 @@ impl World {
     /// A packet that leaves within the gap between two messages takes its turn on its port. A
     /// longer one becomes a flow.
     fn start_packet(&mut self, id: usize) -> Sent {
-        let InFlight {
-            ref packet,
-            route,
-            from,
-            ..
-        } = self.network.packets[id];
+        let InFlight { ref packet, route, from, .. } = self.network.packets[id];
         let (len, gap) = (payload_len(packet), self.cluster.nic().message_gap);
-        let time = if len == 0 {
-            0
-        } else {
-            self.fabric.unshared_time(route, len)
-        };
+        let time = if len == 0 { 0 } else { self.fabric.unshared_time(route, len) };
         if time > gap {
             self.start_flow(route, len, Event::Departure(id as u32));
             return Sent::Later;
@@ -259,18 +226,11 @@ impl World {
     }
 
     fn travel(&mut self, id: usize, left_at: Picos) {
-        let InFlight {
-            ref packet,
-            route,
-            from,
-            held_for,
-            ..
-        } = self.network.packets[id];
+        let InFlight { ref packet, route, from, held_for, .. } = self.network.packets[id];
         let (is_reply, splits) = match packet {
-            Packet::Request(request) => (
-                false,
-                is_write(request.operation) && request.len >= 2 * MIN_PART_BYTES,
-            ),
+            Packet::Request(request) => {
+                (false, is_write(request.operation) && request.len >= 2 * MIN_PART_BYTES)
+            }
             Packet::Reply(_) => (true, false),
         };
         let mut at = left_at + self.fabric.latency(route) + held_for + self.delay() / 4;
@@ -288,11 +248,7 @@ impl World {
 
     pub(crate) fn on_departure(&mut self, id: usize) {
         self.travel(id, self.cursor);
-        let InFlight {
-            ref packet,
-            from: (_, qp),
-            ..
-        } = self.network.packets[id];
+        let InFlight { ref packet, from: (_, qp), .. } = self.network.packets[id];
         if let Packet::Request(_) = packet {
             return self.drive_qp(qp, |model, world| model.on_sent(world, qp));
         }
@@ -342,10 +298,8 @@ impl World {
         let offset = self.random.u64(1..=request.len - MIN_PART_BYTES);
         // A write that is repeated for ever may land a part each time.
         let has_progressed = self.network.has_progressed;
-        let part = Payload {
-            data: whole.data.slice(offset, request.len - offset),
-            place: whole.place,
-        };
+        let part =
+            Payload { data: whole.data.slice(offset, request.len - offset), place: whole.place };
         self.drive_qp(qp, |model, world| {
             model.on_part(world, qp, &request, (offset, request.len - offset), &part)
         });
@@ -357,10 +311,7 @@ impl World {
         if let (Packet::Request(request), Some(wire)) =
             (&sent.packet, self.network.wire(sent.from.1))
         {
-            let track = Track::QueuePair {
-                process: wire.process,
-                number: sent.from.1,
-            };
+            let track = Track::QueuePair { process: wire.process, number: sent.from.1 };
             let (name, site) = (
                 super::dma::name_of(request.operation),
                 request.note.as_ref().and_then(|post| post.site),
@@ -374,9 +325,8 @@ impl World {
             );
         }
         match self.is_delivered(&sent) {
-            true => self.drive_qp(sent.to.1, |model, world| {
-                model.on_packet(world, sent.to.1, sent.packet)
-            }),
+            true => self
+                .drive_qp(sent.to.1, |model, world| model.on_packet(world, sent.to.1, sent.packet)),
             false => self.network.ports[sent.from.0].packets_lost += 1,
         }
     }

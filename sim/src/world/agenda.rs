@@ -75,13 +75,7 @@ impl<T: Copy> Agenda<T> {
     #[inline]
     pub fn push(&mut self, now: Picos, at: Picos, event: T) {
         self.scheduled += 1;
-        let (entry, slot) = (
-            Entry {
-                key: Reverse((at, self.scheduled)),
-                event,
-            },
-            at / SLOT,
-        );
+        let (entry, slot) = (Entry { key: Reverse((at, self.scheduled)), event }, at / SLOT);
         let is_small = self.wheel.is_empty() && self.heap.len() < WHEEL_FROM;
         if is_small || slot <= self.opened || slot - now / SLOT >= SLOTS as u64 {
             return self.heap.push(entry);
@@ -103,14 +97,8 @@ impl<T: Copy> Agenda<T> {
     #[inline]
     pub fn next_time(&self) -> Picos {
         let time = |entry: &Entry<T>| entry.key.0.0;
-        let in_wheel = self
-            .open
-            .last()
-            .map(time)
-            .or(self.first.map(|slot| slot * SLOT));
-        in_wheel
-            .unwrap_or(NEVER)
-            .min(self.heap.peek().map_or(NEVER, time))
+        let in_wheel = self.open.last().map(time).or(self.first.map(|slot| slot * SLOT));
+        in_wheel.unwrap_or(NEVER).min(self.heap.peek().map_or(NEVER, time))
     }
 
     /// The event at [`next_time`](Self::next_time), unless that was only the start of a slot.
@@ -130,10 +118,7 @@ impl<T: Copy> Agenda<T> {
 
     fn open_slot(&mut self, slot: u64) {
         let index = slot as usize % SLOTS;
-        self.spare.push(std::mem::replace(
-            &mut self.open,
-            std::mem::take(&mut self.wheel[index]),
-        ));
+        self.spare.push(std::mem::replace(&mut self.open, std::mem::take(&mut self.wheel[index])));
         self.open.sort_unstable();
         self.opened = slot;
         self.occupied[index / 64] &= !(1 << (index % 64));

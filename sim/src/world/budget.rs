@@ -13,10 +13,7 @@ pub(crate) struct Claim(Rc<Budget>, u64);
 
 impl Budget {
     pub fn new(limit: u64) -> Rc<Self> {
-        Rc::new(Self {
-            limit: Cell::new(limit),
-            used: Cell::new(0),
-        })
+        Rc::new(Self { limit: Cell::new(limit), used: Cell::new(0) })
     }
 
     pub fn free(&self) -> u64 {

@@ -112,10 +112,7 @@ impl Shared {
         let outer = (world.current.replace(id), world.cursor, self.yielder.get());
         world.cursor = world.threads[id as usize].time.max(world.queue.now);
         let thread = &world.threads[id as usize];
-        self.heartbeat.running(
-            Some(world.processes[thread.process as usize].rank),
-            thread.call.1,
-        );
+        self.heartbeat.running(Some(world.processes[thread.process as usize].rank), thread.call.1);
         (world.undisturbed_until, world.misses.0) = (0, 0);
         drop(world);
 
@@ -132,9 +129,8 @@ impl Shared {
                 world.end_thread(id);
                 if let Some(payload) = panic.as_deref().filter(|payload| !payload.is::<Ending>()) {
                     let text = payload.downcast_ref::<String>().map(String::as_str);
-                    let text = text
-                        .or(payload.downcast_ref::<&str>().copied())
-                        .unwrap_or("(no message)");
+                    let text =
+                        text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("(no message)");
                     let summary = format!("{} panicked: {text}", world.name(Actor::Thread(id)));
                     world.report(Finding::new(FindingKind::Panic, summary));
                 }
@@ -257,13 +253,7 @@ impl Caller {
         let Some(id) = world.current else {
             return guard;
         };
-        world.trace.record(
-            world.cursor - cost,
-            cost,
-            Track::Thread(id),
-            world.call,
-            world.site,
-        );
+        world.trace.record(world.cursor - cost, cost, Track::Thread(id), world.call, world.site);
         if world.processes[self.process as usize].calls > world.settings.step_limit {
             world.report_step_limit(id);
         }
@@ -319,14 +309,10 @@ impl Caller {
         let mut world = self.call(name, tempo, cost);
         world.c_call = c_name;
         if !world.processes[self.process as usize].alive || world.current.is_none() {
-            return Err(self
-                .error(&world, Errno::ECANCELED)
-                .with_detail("the process has ended"));
+            return Err(self.error(&world, Errno::ECANCELED).with_detail("the process has ended"));
         }
         if world.faults.take_failure(self.process) {
-            return Err(self
-                .error(&world, injected)
-                .with_detail("an injected fault"));
+            return Err(self.error(&world, injected).with_detail("an injected fault"));
         }
         Ok(world)
     }
@@ -355,10 +341,7 @@ impl Caller {
     pub fn wait<'a>(&'a self, mut world: Guard<'a>, wait: Wait) -> Result<Guard<'a>> {
         let Some(id) = world.current.filter(|_| !std::thread::panicking()) else {
             // Its deadlines pass too, so that a loop in a destructor ends.
-            world.cursor = wait
-                .deadline
-                .min(world.cursor + 60 * SECOND)
-                .max(world.cursor);
+            world.cursor = wait.deadline.min(world.cursor + 60 * SECOND).max(world.cursor);
             return Err(self
                 .error(&world, Errno::ECANCELED)
                 .with_detail("the thread is unwinding"));
@@ -372,9 +355,7 @@ impl Caller {
         let mut world = self.shared.suspend(world, id);
         world.c_call = c_call;
         let (waited, site) = (world.cursor - started, world.site);
-        world
-            .trace
-            .record(started, waited, Track::Thread(id), wait.what, site);
+        world.trace.record(started, waited, Track::Thread(id), wait.what, site);
         Ok(world)
     }
 
@@ -397,11 +378,7 @@ impl Caller {
         if step >= 100 * NANOSECOND && count > 64 {
             let wait = Wait {
                 what: "a poll to succeed",
-                deadline: if spun > STUCK_AFTER {
-                    NEVER
-                } else {
-                    cursor + step
-                },
+                deadline: if spun > STUCK_AFTER { NEVER } else { cursor + step },
                 wakeup: Wakeup::Activity,
             };
             drop(self.wait(world, wait));
@@ -413,11 +390,7 @@ impl Caller {
     /// Ends a call that takes what has come, if anything has.
     #[inline]
     pub fn looked<'a>(&'a self, mut world: Guard<'a>, found: bool) {
-        if found {
-            world.found_something()
-        } else {
-            self.missed(world)
-        }
+        if found { world.found_something() } else { self.missed(world) }
     }
 
     /// Ends a call that asks about a state. A yes is no news, since it may be the same for ever.
@@ -430,11 +403,7 @@ impl Caller {
 
     /// A handle that calls `release` on `id` when it is dropped.
     pub fn handle(&self, id: usize, release: fn(&mut World, usize)) -> Handle {
-        Handle {
-            shared: Arc::clone(&self.shared),
-            id,
-            release: Some(release),
-        }
+        Handle { shared: Arc::clone(&self.shared), id, release: Some(release) }
     }
 }
 

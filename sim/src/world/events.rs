@@ -94,10 +94,7 @@ impl World {
     /// When the next thing happens.
     #[inline]
     pub(crate) fn next_time(&mut self) -> Picos {
-        self.queue
-            .agenda
-            .next_time()
-            .min(self.fabric.next_finish().unwrap_or(NEVER))
+        self.queue.agenda.next_time().min(self.fabric.next_finish().unwrap_or(NEVER))
     }
 
     /// Lets time pass until the runner is needed. `None` means that nothing can happen before `until`.

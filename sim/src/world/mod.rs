@@ -149,10 +149,7 @@ impl World {
     pub fn report(&mut self, finding: Finding) {
         use FindingKind::{Deadlock, Panic, StepLimit};
         let ends_the_run = matches!(finding.kind, Deadlock | Panic | StepLimit);
-        let same_severity = self
-            .findings
-            .iter()
-            .filter(|known| known.severity == finding.severity);
+        let same_severity = self.findings.iter().filter(|known| known.severity == finding.severity);
         // What a thread does while it unwinds, it does without being able to wait.
         let wanted = self.settings.check
             && !std::thread::panicking()
@@ -177,12 +174,7 @@ impl World {
     pub fn cpu_party(&self) -> Option<Party> {
         let thread = self.current.filter(|_| self.settings.check)?;
         let clock = &self.threads[thread as usize].clock;
-        Some(Party::of_thread(
-            clock,
-            self.call,
-            self.site,
-            self.stats.calls,
-        ))
+        Some(Party::of_thread(clock, self.call, self.site, self.stats.calls))
     }
 
     /// What the running thread has done so far, for another to come after.

@@ -46,11 +46,7 @@ impl Process {
 
     /// Where an address lies.
     pub fn place_of(&self, address: u64) -> Place {
-        match self
-            .space
-            .mapping_at(address)
-            .map(|mapping| mapping.store.kind)
-        {
+        match self.space.mapping_at(address).map(|mapping| mapping.store.kind) {
             Some(MemoryKind::Gpu(gpu)) => Place::Gpu(gpu),
             _ => self.host_place(),
         }
@@ -85,10 +81,7 @@ impl World {
     /// The live process of a rank.
     pub(crate) fn process_of(&self, rank: usize) -> Option<u32> {
         let is_it = |process: &Process| process.alive && process.rank as usize == rank;
-        self.processes
-            .iter()
-            .rposition(is_it)
-            .map(|process| process as u32)
+        self.processes.iter().rposition(is_it).map(|process| process as u32)
     }
 
     /// Kills a process. It loses its devices and sockets now, so that its unwinding tells nobody.

@@ -61,54 +61,31 @@ impl World {
                 && !(thread.is_driver && site.is_none())
             {
                 lines.add(
-                    format!(
-                        "{} waits in {call} for {}",
-                        self.name(Actor::Thread(id)),
-                        wait.what
-                    ),
+                    format!("{} waits in {call} for {}", self.name(Actor::Thread(id)), wait.what),
                     site,
                 );
-                lost_wakeups.extend(
-                    thread
-                        .notifier
-                        .and_then(|notifier| self.lost_wakeup(notifier, site)),
-                );
+                lost_wakeups
+                    .extend(thread.notifier.and_then(|notifier| self.lost_wakeup(notifier, site)));
             }
         }
-        let devices: Vec<_> = self
-            .blocked_streams()
-            .chain(self.pending_requests())
-            .collect();
+        let devices: Vec<_> = self.blocked_streams().chain(self.pending_requests()).collect();
         let summary = match devices.is_empty() {
             true => "every thread waits, and no work is in flight",
             false => "every thread waits, and the work in flight cannot finish",
         };
-        devices
-            .into_iter()
-            .for_each(|(label, site)| lines.add(label, site));
+        devices.into_iter().for_each(|(label, site)| lines.add(label, site));
         for (at, fault) in &self.faults.injected {
-            lines.add(
-                format!("{fault:?} was injected at {} µs", at / MICROSECOND),
-                None,
-            );
+            lines.add(format!("{fault:?} was injected at {} µs", at / MICROSECOND), None);
         }
-        lost_wakeups
-            .into_iter()
-            .for_each(|finding| self.report(finding));
+        lost_wakeups.into_iter().for_each(|finding| self.report(finding));
         self.report(lines.tell(Finding::new(FindingKind::Deadlock, summary)));
     }
 
     #[cold]
     pub(super) fn report_step_limit(&mut self, thread: u32) {
-        let summary = format!(
-            "a process has made more than {} backend calls",
-            self.settings.step_limit
-        );
-        let label = format!(
-            "{} is still calling {}",
-            self.name(Actor::Thread(thread)),
-            self.call
-        );
+        let summary =
+            format!("a process has made more than {} backend calls", self.settings.step_limit);
+        let label = format!("{} is still calling {}", self.name(Actor::Thread(thread)), self.call);
         self.report(Finding::new(FindingKind::StepLimit, summary).with(label, self.site));
     }
 
@@ -118,10 +95,7 @@ impl World {
         for (thread, id) in self.threads.iter().zip(0..) {
             if !thread.is_driver && !self.has_ended(id) {
                 let (call, site) = thread.call;
-                lines.add(
-                    format!("{} is in {call}", self.name(Actor::Thread(id))),
-                    site,
-                );
+                lines.add(format!("{} is in {call}", self.name(Actor::Thread(id))), site);
             }
         }
         if lines.0.is_empty() {
@@ -151,8 +125,7 @@ impl World {
                 );
             }
         }
-        self.live_verbs_objects()
-            .for_each(|(label, site)| lines.add(label, site));
+        self.live_verbs_objects().for_each(|(label, site)| lines.add(label, site));
         let count: usize = lines.0.iter().map(|line| line.2).sum();
         if count > 0 {
             let summary =

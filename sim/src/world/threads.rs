@@ -30,11 +30,7 @@ pub(crate) struct Wait {
 
 impl Wait {
     pub fn directly_for(what: &'static str) -> Self {
-        Self {
-            what,
-            deadline: NEVER,
-            wakeup: Wakeup::Direct,
-        }
+        Self { what, deadline: NEVER, wakeup: Wakeup::Direct }
     }
 }
 
@@ -127,13 +123,9 @@ impl World {
         let thread = &mut self.threads[id as usize];
         thread.state = State::Ended;
         let (process, joiners) = (thread.process, std::mem::take(&mut thread.joiners));
-        self.processes[process as usize]
-            .threads
-            .retain(|&live| live != id);
+        self.processes[process as usize].threads.retain(|&live| live != id);
         joiners.into_iter().for_each(|joiner| self.wake(joiner));
-        self.processes[process as usize]
-            .idlers
-            .retain(|&idler| idler != id);
+        self.processes[process as usize].idlers.retain(|&idler| idler != id);
         self.activity(process);
     }
 

@@ -51,10 +51,7 @@ pub(crate) struct Trace {
 
 impl Trace {
     pub fn new(record: bool) -> Self {
-        Self {
-            hash: 0,
-            events: record.then(Vec::new),
-        }
+        Self { hash: 0, events: record.then(Vec::new) }
     }
 
     /// Adds to the hash. Sites stay out of it, so that moving code does not change it.
@@ -80,13 +77,7 @@ impl Trace {
         if let Some(events) = &mut self.events {
             let [start, end] =
                 [start, start + duration].map(|time| Duration::from_nanos(time / NANOSECOND));
-            events.push(TraceEvent {
-                track,
-                name,
-                start,
-                duration: end - start,
-                site,
-            });
+            events.push(TraceEvent { track, name, start, duration: end - start, site });
         }
     }
 }

@@ -88,11 +88,7 @@ fn random_bytes_leave_a_running_job_unharmed() {
                 socket
             };
             for socket in (0..60).map(connect).collect::<Vec<_>>() {
-                assert_eq!(
-                    hear_out(host, &socket),
-                    b"",
-                    "a stranger was told something"
-                );
+                assert_eq!(hear_out(host, &socket), b"", "a stranger was told something");
             }
         });
         assert_eq!(turned_away, 60);
@@ -135,20 +131,8 @@ fn refusal(config: impl Fn(&Rank) -> Config, address: impl Fn(Address) -> Addres
 
 #[test]
 fn another_jobs_token_is_refused_before_any_queue_pair_exists() {
-    let error = refusal(
-        |rank| gpu_config(rank).token([rank.index() as u8]),
-        |address| address,
-    );
-    assert!(
-        matches!(
-            error,
-            Error::Refused {
-                refusal: Refusal::Token,
-                ..
-            }
-        ),
-        "{error}"
-    );
+    let error = refusal(|rank| gpu_config(rank).token([rank.index() as u8]), |address| address);
+    assert!(matches!(error, Error::Refused { refusal: Refusal::Token, .. }), "{error}");
 }
 
 #[test]
@@ -159,16 +143,7 @@ fn an_address_without_its_secret_is_refused() {
         bytes[in_the_secret] ^= 1;
         Address::from_bytes(&bytes).unwrap()
     });
-    assert!(
-        matches!(
-            error,
-            Error::Refused {
-                refusal: Refusal::Token,
-                ..
-            }
-        ),
-        "{error}"
-    );
+    assert!(matches!(error, Error::Refused { refusal: Refusal::Token, .. }), "{error}");
 }
 
 #[test]
@@ -180,10 +155,7 @@ fn an_endpoint_listens_on_loopback_unless_it_is_told_otherwise() {
             address
         },
     );
-    assert!(
-        error.to_string().contains("give it an interface"),
-        "{error}"
-    );
+    assert!(error.to_string().contains("give it an interface"), "{error}");
 }
 
 #[test]
@@ -196,22 +168,8 @@ fn a_successor_on_the_same_port_refuses_the_old_address() {
         let (successor, client) = (open(same_port), open(Config::for_host()));
         successor.start_progress_thread().unwrap();
         let buffer = Buffer::host(rank.backend(), 8).unwrap();
-        let error = client
-            .channel(&old)
-            .recv(buffer, None)
-            .wait()
-            .unwrap_err()
-            .error;
-        assert!(
-            matches!(
-                error,
-                Error::Refused {
-                    refusal: Refusal::StaleAddress,
-                    ..
-                }
-            ),
-            "{error}"
-        );
+        let error = client.channel(&old).recv(buffer, None).wait().unwrap_err().error;
+        assert!(matches!(error, Error::Refused { refusal: Refusal::StaleAddress, .. }), "{error}");
     });
 }
 
@@ -222,21 +180,13 @@ fn cw14_another_version_is_refused_with_both_numbers() {
         setup.sim().run(|rank| {
             let host = rank.backend().host();
             let endpoint = Endpoint::new(rank.backend(), setup.part(rank).config).unwrap();
-            let listener = host
-                .listen((endpoint.address().socket().ip(), 0).into())
-                .unwrap();
+            let listener = host.listen((endpoint.address().socket().ip(), 0).into()).unwrap();
             let own = endpoint.address().via(host.listener_address(&listener));
-            let (real, fake) = rank
-                .all_gather((endpoint.address(), own))
-                .swap_remove(1 - rank.index());
+            let (real, fake) =
+                rank.all_gather((endpoint.address(), own)).swap_remove(1 - rank.index());
             if rank.index() == 0 {
                 let buffer = Buffer::host(rank.backend(), 8).unwrap();
-                let error = endpoint
-                    .channel(&fake)
-                    .recv(buffer, None)
-                    .wait()
-                    .unwrap_err()
-                    .error;
+                let error = endpoint.channel(&fake).recv(buffer, None).wait().unwrap_err().error;
                 let versions = Refusal::Version { ours: 1, theirs: 7 };
                 assert!(
                     matches!(error, Error::Refused { refusal, .. } if refusal == versions),
@@ -261,28 +211,16 @@ fn cw14_another_version_is_refused_with_both_numbers() {
 fn addresses_and_descriptors_are_bytes_and_other_bytes_are_refused() {
     Setup::Gdr.sim().run(|rank| {
         as_side(rank, Setup::Gdr.part(rank), |side| {
-            let region = side
-                .endpoint
-                .expose(side.seeded(8, 1), Rights::Read)
-                .unwrap();
+            let region = side.endpoint.expose(side.seeded(8, 1), Rights::Read).unwrap();
             let (address, descriptor) = (side.peer.to_bytes(), region.descriptor().to_bytes());
             assert_eq!(Address::from_bytes(&address).unwrap(), side.peer);
-            assert_eq!(
-                Descriptor::from_bytes(&descriptor).unwrap(),
-                region.descriptor()
-            );
+            assert_eq!(Descriptor::from_bytes(&descriptor).unwrap(), region.descriptor());
             for len in 0..address.len() {
                 assert!(Address::from_bytes(&address[..len]).is_err());
             }
             assert!(Address::from_bytes(&[&address[..], &[0]].concat()).is_err());
-            assert!(matches!(
-                Address::from_bytes(&descriptor),
-                Err(Error::BadBytes { .. })
-            ));
-            assert!(matches!(
-                Descriptor::from_bytes(&address),
-                Err(Error::BadBytes { .. })
-            ));
+            assert!(matches!(Address::from_bytes(&descriptor), Err(Error::BadBytes { .. })));
+            assert!(matches!(Descriptor::from_bytes(&address), Err(Error::BadBytes { .. })));
             holds(&region.revoke().wait().unwrap(), 1);
         });
     });
@@ -324,9 +262,7 @@ fn cw14_spoiled_frames_end_the_channel_and_nothing_else() {
             buffer.fill(&Pattern::seeded(1)).unwrap();
             buffer
         };
-        let region = endpoint
-            .expose(filled(memory, 64), Rights::ReadWrite)
-            .unwrap();
+        let region = endpoint.expose(filled(memory, 64), Rights::ReadWrite).unwrap();
         rank.send(1 - rank.index(), region.descriptor());
         endpoint.start_progress_thread().unwrap();
         let theirs = rank.recv(1 - rank.index());
@@ -337,13 +273,8 @@ fn cw14_spoiled_frames_end_the_channel_and_nothing_else() {
                 transfers.push(channel.send(filled(kind, len), None));
             }
         }
-        let write = channel.write(
-            &region,
-            &theirs,
-            [Segment::page(8, 0, 1)],
-            Notice::count(1),
-            None,
-        );
+        let write =
+            channel.write(&region, &theirs, [Segment::page(8, 0, 1)], Notice::count(1), None);
         let read = channel.read(&region, &theirs, [Segment::page(8, 2, 3)], None);
         transfers[rank.index() + 2].cancel();
         let deadline = backend.host().now() + SECOND;
@@ -357,9 +288,7 @@ fn cw14_spoiled_frames_end_the_channel_and_nothing_else() {
     Sim::new(Setup::Tcp.cluster().nodes(3)).explore(0..40, |rank| {
         let host = rank.backend().host();
         let endpoint = Endpoint::new(rank.backend(), Setup::Tcp.part(rank).config).unwrap();
-        let listener = host
-            .listen((endpoint.address().socket().ip(), 0).into())
-            .unwrap();
+        let listener = host.listen((endpoint.address().socket().ip(), 0).into()).unwrap();
         let all = rank.all_gather((endpoint.address(), host.listener_address(&listener)));
         match rank.index() {
             0 => traffic(rank, &endpoint, endpoint.channel(&all[1].0.via(all[2].1))),
@@ -369,14 +298,7 @@ fn cw14_spoiled_frames_end_the_channel_and_nothing_else() {
             },
             _ => {
                 let accepted = host.poll_until(Time::NEVER, || host.accept(&listener).unwrap());
-                relay(
-                    host,
-                    [
-                        accepted.unwrap().0,
-                        host.connect(all[1].0.socket()).unwrap(),
-                    ],
-                    190,
-                );
+                relay(host, [accepted.unwrap().0, host.connect(all[1].0.socket()).unwrap()], 190);
             }
         }
     });

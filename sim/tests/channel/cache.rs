@@ -13,13 +13,8 @@ use gdrkit_sim::{Defect, Fault, SimBackend};
 use crate::setup::{Setup, as_side, explore};
 
 const MIB: u64 = 1 << 20;
-const GPU_LANES: &[Setup] = &[
-    Setup::Gdr,
-    Setup::GdrTwoRails,
-    Setup::StagedRdma,
-    Setup::Tcp,
-    Setup::Ipc,
-];
+const GPU_LANES: &[Setup] =
+    &[Setup::Gdr, Setup::GdrTwoRails, Setup::StagedRdma, Setup::Tcp, Setup::Ipc];
 
 /// Moves a pattern between the two sides' buffers, and checks it.
 fn transfer(side: &Side<SimBackend>, mut buffer: Buffer<SimBackend>, seed: u64) {
@@ -40,10 +35,7 @@ fn lend(side: &Side<SimBackend>, span: Span, seed: u64) {
 }
 
 fn alloc(side: &Side<SimBackend>, len: u64) -> Span {
-    side.backend
-        .gpu()
-        .alloc(side.part.gpu.unwrap(), len)
-        .unwrap()
+    side.backend.gpu().alloc(side.part.gpu.unwrap(), len).unwrap()
 }
 
 fn free(side: &Side<SimBackend>, span: Span) {
@@ -158,40 +150,31 @@ fn cw10_registering_ahead_leaves_nothing_to_the_transfer() {
 
 #[test]
 fn idle_entries_make_way_under_bar1_pressure() {
-    Setup::Gdr
-        .sim()
-        .defect(Defect::Bar1(256 * MIB))
-        .run(|rank| {
-            Setup::Gdr.side(rank, |side| {
-                let spans = [(); 3].map(|()| alloc(side, 32 * MIB));
-                spans
-                    .iter()
-                    .for_each(|span| lend(side, span.slice(0, 64), 1));
-                transfer(side, side.blank(180 * MIB), 2);
-                assert_eq!(side.endpoint.counters().cache_evictions, 2);
-                spans.into_iter().for_each(|span| free(side, span));
-            });
+    Setup::Gdr.sim().defect(Defect::Bar1(256 * MIB)).run(|rank| {
+        Setup::Gdr.side(rank, |side| {
+            let spans = [(); 3].map(|()| alloc(side, 32 * MIB));
+            spans.iter().for_each(|span| lend(side, span.slice(0, 64), 1));
+            transfer(side, side.blank(180 * MIB), 2);
+            assert_eq!(side.endpoint.counters().cache_evictions, 2);
+            spans.into_iter().for_each(|span| free(side, span));
         });
+    });
 }
 
 #[test]
 fn idle_entries_make_way_under_memlock_pressure() {
-    Setup::Rdma
-        .sim()
-        .defect(Defect::Memlock(16 * MIB))
-        .run(|rank| {
-            Setup::Rdma.side(rank, |side| {
-                let spans = [(); 4].map(|()| side.backend.gpu().alloc_pinned(6 * MIB).unwrap());
-                for span in spans {
-                    // SAFETY: the memory is freed after the transfer, and not touched otherwise.
-                    let buffer =
-                        unsafe { Buffer::foreign(side.backend, span, MemoryKind::Pinned, ()) };
-                    transfer(side, buffer, 1);
-                }
-                assert_eq!(side.endpoint.counters().cache_evictions, 2);
-                spans.into_iter().for_each(|span| free(side, span));
-            });
+    Setup::Rdma.sim().defect(Defect::Memlock(16 * MIB)).run(|rank| {
+        Setup::Rdma.side(rank, |side| {
+            let spans = [(); 4].map(|()| side.backend.gpu().alloc_pinned(6 * MIB).unwrap());
+            for span in spans {
+                // SAFETY: the memory is freed after the transfer, and not touched otherwise.
+                let buffer = unsafe { Buffer::foreign(side.backend, span, MemoryKind::Pinned, ()) };
+                transfer(side, buffer, 1);
+            }
+            assert_eq!(side.endpoint.counters().cache_evictions, 2);
+            spans.into_iter().for_each(|span| free(side, span));
         });
+    });
 }
 
 #[test]
@@ -213,10 +196,7 @@ fn memory_from_the_stream_ordered_pool_is_staged_or_refused_with_that_reason() {
                         false => side.channel.recv(buffer, None),
                     };
                     let failed = transfer.wait().unwrap_err();
-                    assert!(
-                        matches!(failed.error, Error::LaneUnavailable { .. }),
-                        "{failed}"
-                    );
+                    assert!(matches!(failed.error, Error::LaneUnavailable { .. }), "{failed}");
                     failed.to_string()
                 } else {
                     lend(side, span, 1);
@@ -249,22 +229,18 @@ fn an_exact_registration_lasts_only_as_long_as_its_transfer() {
 
 #[test]
 fn workspace_buffers_are_split_at_both_sides_windows() {
-    explore(
-        &[Setup::Gdr, Setup::GdrTwoRails, Setup::Ipc],
-        0..1,
-        |setup, rank| {
-            setup.side(rank, |side| {
-                let workspace = Workspace::gpu(side.backend, rank.gpu()).unwrap();
-                for seed in 0..2 {
-                    let scope = workspace.enter();
-                    let _shift = scope.alloc(side.seeds().0 * 7 * MIB).unwrap();
-                    transfer(side, scope.alloc(70 * MIB).unwrap(), seed);
-                }
-                let escaped = workspace.enter().alloc(8).unwrap();
-                let failed = side.channel.send(escaped, None).wait().unwrap_err();
-                assert!(matches!(failed.error, Error::Memory(_)), "{failed}");
-                side.meet();
-            });
-        },
-    );
+    explore(&[Setup::Gdr, Setup::GdrTwoRails, Setup::Ipc], 0..1, |setup, rank| {
+        setup.side(rank, |side| {
+            let workspace = Workspace::gpu(side.backend, rank.gpu()).unwrap();
+            for seed in 0..2 {
+                let scope = workspace.enter();
+                let _shift = scope.alloc(side.seeds().0 * 7 * MIB).unwrap();
+                transfer(side, scope.alloc(70 * MIB).unwrap(), seed);
+            }
+            let escaped = workspace.enter().alloc(8).unwrap();
+            let failed = side.channel.send(escaped, None).wait().unwrap_err();
+            assert!(matches!(failed.error, Error::Memory(_)), "{failed}");
+            side.meet();
+        });
+    });
 }

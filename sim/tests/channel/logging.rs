@@ -44,22 +44,14 @@ fn each_endpoint_logs_a_fallback_once_with_its_reason() {
     tracing::subscriber::set_global_default(Warnings).unwrap();
     let no_gdr = [Defect::NoPeerMemory, Defect::NoDmaBuf];
     for (defects, expected) in [(&no_gdr[..], 2), (&[], 0)] {
-        let sim = defects
-            .iter()
-            .fold(Setup::Gdr.sim(), |sim, &defect| sim.defect(defect));
+        let sim = defects.iter().fold(Setup::Gdr.sim(), |sim, &defect| sim.defect(defect));
         sim.run(|rank| {
             let mut part = Setup::Gdr.part(rank);
             part.config.lane = None;
-            as_side(rank, part, |side| {
-                (0..3).for_each(|_| side.exchange(&side.channel))
-            });
+            as_side(rank, part, |side| (0..3).for_each(|_| side.exchange(&side.channel)));
         });
         let warnings = WARNINGS.take();
         assert_eq!(warnings.len(), expected, "{warnings:?}");
-        assert!(
-            warnings
-                .iter()
-                .all(|it| it.contains("staged-rdma") && it.contains("peermem"))
-        );
+        assert!(warnings.iter().all(|it| it.contains("staged-rdma") && it.contains("peermem")));
     }
 }

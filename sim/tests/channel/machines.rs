@@ -14,10 +14,7 @@ use crate::setup::{Setup, as_side, explore, explore_with, gpu_config, small_node
 
 /// A GPU's endpoint that chooses its lanes itself.
 fn choosing(rank: &Rank) -> Part {
-    Part {
-        config: gpu_config(rank),
-        ..Setup::Gdr.part(rank)
-    }
+    Part { config: gpu_config(rank), ..Setup::Gdr.part(rank) }
 }
 
 /// Moves bytes both ways, and returns this side's outbound lane.
@@ -53,10 +50,7 @@ fn cw01_the_lane_comes_with_its_reason(
 ) {
     let sim = defects.iter().copied().fold(Sim::new(cluster), Sim::defect);
     for choice in sim.run(|rank| as_side(rank, choosing(rank), outbound_lane)) {
-        assert!(
-            choice.lane == lane && choice.reason.contains(reason),
-            "{choice}"
-        );
+        assert!(choice.lane == lane && choice.reason.contains(reason), "{choice}");
     }
 }
 
@@ -71,9 +65,7 @@ fn cw01_without_gdr_only_that_lane_is_refused_and_says_why() {
             let error = Endpoint::new(rank.backend(), config).unwrap_err();
             assert!(matches!(error, Error::LaneUnavailable { .. }));
             assert!(
-                ["peermem", "dma-buf"]
-                    .iter()
-                    .all(|it| error.to_string().contains(it)),
+                ["peermem", "dma-buf"].iter().all(|it| error.to_string().contains(it)),
                 "{error}"
             );
         }
@@ -91,10 +83,7 @@ fn an_end_that_requires_gdr_refuses_a_peer_that_would_stage() {
         as_side(rank, part, |side| {
             let sent = side.send(64, 1);
             for failed in [side.recv(64).wait(), sent.wait()].map(Result::unwrap_err) {
-                assert!(
-                    failed.to_string().contains("not made for GPU 0"),
-                    "{failed}"
-                );
+                assert!(failed.to_string().contains("not made for GPU 0"), "{failed}");
             }
             side.meet();
         });
@@ -135,30 +124,21 @@ fn cw02_a_small_bar1_is_a_budget() {
 
 #[test]
 fn a_low_limit_on_locked_memory_makes_host_memory_go_by_staging() {
-    Setup::Rdma
-        .sim()
-        .defect(Defect::Memlock(8 << 20))
-        .run(|rank| {
-            let mut part = Setup::Rdma.part(rank);
-            part.config.lane = None;
-            as_side(rank, part, |side| {
-                holds(&side.start(12 << 20, 1).wait().unwrap(), 1);
-                side.meet();
-                let choice = &side.channel.lanes()[0];
-                assert!(
-                    choice.lane == Lane::StagedRdma && choice.reason.contains("lock"),
-                    "{choice}"
-                );
-            });
+    Setup::Rdma.sim().defect(Defect::Memlock(8 << 20)).run(|rank| {
+        let mut part = Setup::Rdma.part(rank);
+        part.config.lane = None;
+        as_side(rank, part, |side| {
+            holds(&side.start(12 << 20, 1).wait().unwrap(), 1);
+            side.meet();
+            let choice = &side.channel.lanes()[0];
+            assert!(choice.lane == Lane::StagedRdma && choice.reason.contains("lock"), "{choice}");
         });
+    });
 }
 
 #[test]
 fn cw03_limits_are_agreed_and_settings_are_checked() {
-    let mtu = Defect::PortMtu {
-        node: 0,
-        mtu_bytes: 1024,
-    };
+    let mtu = Defect::PortMtu { node: 0, mtu_bytes: 1024 };
     explore_with(Setup::ALL, 0..1, |sim| sim.defect(mtu), works);
     let short = small_nodes(1, 1)
         .with_nic(|nic| (nic.max_message_bytes, nic.max_inline_bytes) = (1 << 16, 64));
@@ -166,14 +146,7 @@ fn cw03_limits_are_agreed_and_settings_are_checked() {
     Sim::new(small_nodes(1, 2).nodes(1)).run(|rank| {
         let open = |config| Endpoint::new(rank.backend(), config);
         let named = open(gpu_config(rank).nics(["mlx5_1"])).unwrap();
-        assert_eq!(
-            named
-                .nics()
-                .iter()
-                .map(|nic| nic.name())
-                .collect::<Vec<_>>(),
-            ["mlx5_1"]
-        );
+        assert_eq!(named.nics().iter().map(|nic| nic.name()).collect::<Vec<_>>(), ["mlx5_1"]);
         let mut no_such_gid = gpu_config(rank).lane(Lane::Gdr);
         no_such_gid.nic.gid_index = Some(200);
         for (config, cause) in [
@@ -182,10 +155,7 @@ fn cw03_limits_are_agreed_and_settings_are_checked() {
             (gpu_config(rank).rails(0), "1 to 8"),
             (Config::for_gpu(3), "no GPU 3"),
             (Config::for_host().interface("ib0"), "eth0"),
-            (
-                Config::for_host().listen([0, 0, 0, 0].into()),
-                "name one address",
-            ),
+            (Config::for_host().listen([0, 0, 0, 0].into()), "name one address"),
         ] {
             let error = open(config).unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");
@@ -203,12 +173,8 @@ fn cw04_either_route_to_gpu_memory_is_enough(
 #[test]
 fn cw05_a_routed_roce_fabric_is_crossed() {
     for &setup in Setup::ALL {
-        let roce = setup
-            .cluster()
-            .with_nic(|nic| nic.link_layer = LinkLayer::Ethernet);
-        Sim::new(roce)
-            .defect(Defect::RoutedEthernet)
-            .run(|rank| works(setup, rank));
+        let roce = setup.cluster().with_nic(|nic| nic.link_layer = LinkLayer::Ethernet);
+        Sim::new(roce).defect(Defect::RoutedEthernet).run(|rank| works(setup, rank));
     }
 }
 
@@ -220,10 +186,7 @@ fn cw06_equal_nics_are_shared_out_and_a_dead_one_is_passed_over() {
         names.collect::<Vec<_>>()
     };
     let node = small_nodes(2, 2).nodes(1).gpus_per_node(2);
-    assert_eq!(
-        Sim::new(node.clone()).run(nics_of),
-        [["mlx5_0"], ["mlx5_1"]]
-    );
+    assert_eq!(Sim::new(node.clone()).run(nics_of), [["mlx5_0"], ["mlx5_1"]]);
     let one_dead = node.dead(0, cluster::Part::Nic(0));
     assert_eq!(Sim::new(one_dead).run(nics_of), [["mlx5_1"], ["mlx5_1"]]);
     for &setup in Setup::ALL {
@@ -234,42 +197,31 @@ fn cw06_equal_nics_are_shared_out_and_a_dead_one_is_passed_over() {
 
 #[test]
 fn cw09_a_receive_submitted_ahead_costs_no_round_trip() {
-    explore(
-        &[Setup::Gdr, Setup::GdrTwoRails, Setup::Rdma],
-        0..2,
-        |setup, rank| {
-            setup.side(rank, |side| {
-                side.exchange(&side.channel);
-                let received = (!side.is_first()).then(|| side.recv(1 << 20));
-                side.meet();
-                if side.is_first() {
-                    side.send(1 << 20, 1).wait().unwrap();
-                }
-                // The receiver has made no progress since.
-                side.swap(b"sent");
-                if let Some(received) = received {
-                    holds(&received.wait().unwrap(), 1);
-                }
-            });
-        },
-    );
+    explore(&[Setup::Gdr, Setup::GdrTwoRails, Setup::Rdma], 0..2, |setup, rank| {
+        setup.side(rank, |side| {
+            side.exchange(&side.channel);
+            let received = (!side.is_first()).then(|| side.recv(1 << 20));
+            side.meet();
+            if side.is_first() {
+                side.send(1 << 20, 1).wait().unwrap();
+            }
+            // The receiver has made no progress since.
+            side.swap(b"sent");
+            if let Some(received) = received {
+                holds(&received.wait().unwrap(), 1);
+            }
+        });
+    });
 }
 
 #[test]
 fn no_socket_is_used_on_the_data_path() {
     let socket_calls = |transfers| {
         let outcome = Setup::Gdr.sim().trace().try_run(|rank| {
-            Setup::Gdr.side(rank, |side| {
-                (0..transfers).for_each(|_| side.exchange(&side.channel))
-            });
+            Setup::Gdr.side(rank, |side| (0..transfers).for_each(|_| side.exchange(&side.channel)));
         });
         assert!(outcome.passed(), "{outcome}");
-        outcome
-            .timeline
-            .events
-            .iter()
-            .filter(|event| event.name == "send")
-            .count()
+        outcome.timeline.events.iter().filter(|event| event.name == "send").count()
     };
     assert!((1..socket_calls(1) + 5).contains(&socket_calls(30)));
 }
@@ -288,10 +240,7 @@ fn cw14_a_channel_has_one_queue_pair_a_rail_and_sleeps_when_idle() {
     });
     assert!(outcome.passed(), "{outcome}");
     let events = outcome.timeline.events.iter();
-    assert_eq!(
-        events.filter(|event| event.name == "create_qp").count(),
-        2 * 8
-    );
+    assert_eq!(events.filter(|event| event.name == "create_qp").count(), 2 * 8);
     for &setup in Setup::APART {
         let calls = |idle_for| {
             let outcome = setup.sim().try_run(|rank| {
@@ -309,10 +258,7 @@ fn cw14_a_channel_has_one_queue_pair_a_rail_and_sleeps_when_idle() {
 
 #[rstest]
 fn u40_any_gpu_reaches_any_other(#[values((0, 1), (1, 0), (1, 1))] gpus: (usize, usize)) {
-    for &setup in Setup::APART
-        .iter()
-        .filter(|setup| setup.part_on(true, 0).config.gpu.is_some())
-    {
+    for &setup in Setup::APART.iter().filter(|setup| setup.part_on(true, 0).config.gpu.is_some()) {
         let cluster = setup.cluster().with_shape(|shape| shape.gpus = 2).unwrap();
         Sim::new(cluster).run(|rank| {
             let gpu = [gpus.0, gpus.1][rank.index()];
@@ -321,10 +267,7 @@ fn u40_any_gpu_reaches_any_other(#[values((0, 1), (1, 0), (1, 1))] gpus: (usize,
                 side.meet();
                 let choice = side.channel.lanes().swap_remove(0);
                 let memories = [gpus.0, gpus.1].map(MemoryKind::Gpu);
-                assert_eq!(
-                    ([choice.source, choice.target], choice.lane),
-                    (memories, setup.lane())
-                );
+                assert_eq!(([choice.source, choice.target], choice.lane), (memories, setup.lane()));
             });
         });
     }

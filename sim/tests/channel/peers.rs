@@ -87,13 +87,7 @@ fn cw11_a_frozen_peer_is_cut_off_before_a_buffer_comes_back(#[values(0, 1)] froz
 
 #[rstest]
 fn a_partition_ends_each_operation_by_its_deadline(#[values(8, LEN)] len: u64) {
-    let networked = [
-        Setup::Gdr,
-        Setup::Rdma,
-        Setup::StagedRdma,
-        Setup::Tcp,
-        Setup::TcpHost,
-    ];
+    let networked = [Setup::Gdr, Setup::Rdma, Setup::StagedRdma, Setup::Tcp, Setup::TcpHost];
     explore(&networked, 0..1, |setup, rank| {
         setup.side(rank, |side| {
             side.exchange(&side.channel);
@@ -120,10 +114,7 @@ fn a_lessee_that_ignores_a_revocation_is_cut_off() {
             let theirs = side.swap_descriptors(&region);
             let all = [Segment::page(512, 0, 0)];
             if side.is_first() {
-                let write = || {
-                    side.channel
-                        .write(&region, &theirs, all, Notice::NONE, None)
-                };
+                let write = || side.channel.write(&region, &theirs, all, Notice::NONE, None);
                 write().wait().unwrap();
                 side.meet();
                 side.linger(SECOND / 2);
@@ -154,18 +145,13 @@ fn a_restarted_peer_has_a_new_address_and_its_old_descriptors_are_stale() {
             endpoint.expect(0, 1).wait().unwrap();
             if rank.restarts() == 0 {
                 rank.recv::<()>(0);
-                rank.inject(Fault::Restart {
-                    rank: 1,
-                    after: SECOND,
-                });
+                rank.inject(Fault::Restart { rank: 1, after: SECOND });
             }
             return holds(&region.revoke().wait().unwrap(), 0);
         }
         let write = |address: &Address, descriptor: &Descriptor| {
             let (channel, all) = (endpoint.channel(address), [Segment::page(4096, 0, 0)]);
-            channel
-                .write(&region, descriptor, all, Notice::count(0), None)
-                .wait()
+            channel.write(&region, descriptor, all, Notice::count(0), None).wait()
         };
         let (old_address, old_descriptor) = rank.recv(1);
         write(&old_address, &old_descriptor).unwrap();
@@ -173,14 +159,8 @@ fn a_restarted_peer_has_a_new_address_and_its_old_descriptors_are_stale() {
         while !matches!(endpoint.wait_event(Time::NEVER), Some(Event::Gone { .. })) {}
         let (address, descriptor) = rank.recv(1);
         let error = write(&old_address, &old_descriptor).unwrap_err();
-        assert!(
-            matches!(error, Error::Unreachable { .. } | Error::Refused { .. }),
-            "{error}"
-        );
-        assert!(matches!(
-            write(&address, &old_descriptor),
-            Err(Error::StaleRegion)
-        ));
+        assert!(matches!(error, Error::Unreachable { .. } | Error::Refused { .. }), "{error}");
+        assert!(matches!(write(&address, &old_descriptor), Err(Error::StaleRegion)));
         write(&address, &descriptor).unwrap();
     });
 }
@@ -194,10 +174,7 @@ fn a_server_takes_clients_that_it_has_never_heard_of() {
         if rank.index() > 0 {
             backend.host().sleep(SECOND * rank.index() as u32);
             let buffer = Buffer::gpu(backend, rank.gpu(), 5000).unwrap();
-            return holds(
-                &endpoint.channel(&server).recv(buffer, None).wait().unwrap(),
-                7,
-            );
+            return holds(&endpoint.channel(&server).recv(buffer, None).wait().unwrap(), 7);
         }
         let (mut served, mut left) = (Vec::new(), 0);
         while left < 3 {
@@ -205,10 +182,7 @@ fn a_server_takes_clients_that_it_has_never_heard_of() {
                 Event::Joined(client) => {
                     served.push(client.send(seeded(backend, 0, 5000, 7), None))
                 }
-                Event::Gone {
-                    error: Error::PeerClosed { .. },
-                    ..
-                } => left += 1,
+                Event::Gone { error: Error::PeerClosed { .. }, .. } => left += 1,
                 other => panic!("{other:?}"),
             }
         }
@@ -219,13 +193,7 @@ fn a_server_takes_clients_that_it_has_never_heard_of() {
 /// The stalled peer has more receives and sends than there are staging slots or queue entries.
 #[test]
 fn cw11_a_stalled_peer_holds_up_no_other() {
-    for setup in [
-        Setup::Gdr,
-        Setup::Rdma,
-        Setup::StagedRdma,
-        Setup::Tcp,
-        Setup::TcpHost,
-    ] {
+    for setup in [Setup::Gdr, Setup::Rdma, Setup::StagedRdma, Setup::Tcp, Setup::TcpHost] {
         Sim::new(setup.cluster().nodes(3)).run(|rank| {
             let open = |peer: usize| {
                 let swap = move |bytes: Vec<u8>| {
@@ -266,10 +234,7 @@ fn cw12_any_one_call_may_fail_without_a_panic_or_a_hang() {
     let body = |setup: Setup, rank: &gdrkit_sim::Rank| -> Result<(), Error> {
         let (backend, part) = (rank.backend(), setup.part(rank));
         let endpoint = Endpoint::new(backend, part.config);
-        rank.send(
-            1 - rank.index(),
-            endpoint.as_ref().ok().map(Endpoint::address),
-        );
+        rank.send(1 - rank.index(), endpoint.as_ref().ok().map(Endpoint::address));
         let peer = rank.recv::<Option<Address>>(1 - rank.index());
         let endpoint = endpoint?;
         let channel = endpoint.channel(&peer.ok_or(Error::Closed)?);
@@ -282,18 +247,8 @@ fn cw12_any_one_call_may_fail_without_a_panic_or_a_hang() {
     };
     for &setup in Setup::APART {
         let healthy = setup.sim().trace().try_run(|rank| body(setup, rank));
-        assert!(
-            healthy
-                .results
-                .iter()
-                .all(|result| matches!(result, Some(Ok(()))))
-        );
-        let mut methods: Vec<_> = healthy
-            .timeline
-            .events
-            .iter()
-            .map(|event| event.name)
-            .collect();
+        assert!(healthy.results.iter().all(|result| matches!(result, Some(Ok(())))));
+        let mut methods: Vec<_> = healthy.timeline.events.iter().map(|event| event.name).collect();
         methods.sort_unstable();
         methods.dedup();
         // Memory that cannot be freed or unmapped can only leak.

@@ -15,18 +15,8 @@ const MINUTE: Duration = Duration::from_secs(60);
 
 fn wait_for_rails(side: &Side<SimBackend>, up: &[bool]) {
     let deadline = side.after(MINUTE);
-    while !side
-        .channel
-        .rails()
-        .iter()
-        .map(|rail| rail.up)
-        .eq(up.iter().copied())
-    {
-        assert!(
-            side.after(Duration::ZERO) < deadline,
-            "{:?}",
-            side.channel.rails()
-        );
+    while !side.channel.rails().iter().map(|rail| rail.up).eq(up.iter().copied()) {
+        assert!(side.after(Duration::ZERO) < deadline, "{:?}", side.channel.rails());
         side.linger(Duration::from_millis(20));
     }
     side.meet();
@@ -127,15 +117,7 @@ fn the_only_rail_may_flap() {
         setup.side(rank, |side| {
             side.exchange(&side.channel);
             let (node, nic, down_for) = (0, 0, Duration::from_secs(5));
-            transfer_through(
-                rank,
-                side,
-                Fault::LinkFlap {
-                    node,
-                    nic,
-                    down_for,
-                },
-            );
+            transfer_through(rank, side, Fault::LinkFlap { node, nic, down_for });
             side.meet();
         });
     });
@@ -153,9 +135,7 @@ fn pages_are_counted_once_across_a_failure() {
             if side.is_first() {
                 let (node, nic, count) = (0, 1, 1000);
                 rank.inject(Fault::LoseAcks { node, nic, count });
-                let pages = (0..128)
-                    .rev()
-                    .map(|index| Segment::page(PAGE, index, index));
+                let pages = (0..128).rev().map(|index| Segment::page(PAGE, index, index));
                 let write = (side.channel).write(&region, &theirs, pages, Notice::count(0), None);
                 write.wait().unwrap();
                 side.meet();
@@ -172,25 +152,18 @@ fn pages_are_counted_once_across_a_failure() {
 
 #[test]
 fn cw12_a_receiver_hears_of_a_dead_port_and_gives_up_in_time() {
-    explore(
-        &[Setup::Gdr, Setup::Rdma, Setup::StagedRdma],
-        0..2,
-        |setup, rank| {
-            setup.side(rank, |side| {
-                side.exchange(&side.channel);
-                // With nothing to send, only the asynchronous event can tell.
-                let received = side.recv(4096);
-                side.linger(Duration::from_secs(1));
-                side.swap(b"");
-                rank.inject(Fault::LinkDown { node: 1, nic: 0 });
-                let deadline = side.after(side.part.config.peer_timeout + Duration::from_secs(1));
-                let failed = received.wait_until(deadline).unwrap_err();
-                let lost = matches!(
-                    failed.error,
-                    Error::PeerLost { .. } | Error::PeerFailed { .. }
-                );
-                assert!(lost && failed.to_string().contains("no rail"), "{failed}");
-            });
-        },
-    );
+    explore(&[Setup::Gdr, Setup::Rdma, Setup::StagedRdma], 0..2, |setup, rank| {
+        setup.side(rank, |side| {
+            side.exchange(&side.channel);
+            // With nothing to send, only the asynchronous event can tell.
+            let received = side.recv(4096);
+            side.linger(Duration::from_secs(1));
+            side.swap(b"");
+            rank.inject(Fault::LinkDown { node: 1, nic: 0 });
+            let deadline = side.after(side.part.config.peer_timeout + Duration::from_secs(1));
+            let failed = received.wait_until(deadline).unwrap_err();
+            let lost = matches!(failed.error, Error::PeerLost { .. } | Error::PeerFailed { .. });
+            assert!(lost && failed.to_string().contains("no rail"), "{failed}");
+        });
+    });
 }

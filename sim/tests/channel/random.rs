@@ -186,12 +186,7 @@ impl Player<'_> {
 
     /// A buffer of any kind that holds a pattern, or will once a slow stream has got there.
     fn prepare(&mut self, len: u64, seed: u64) -> Outcome<Buffer<SimBackend>> {
-        let kinds = [
-            MemoryKind::Host,
-            MemoryKind::Pinned,
-            self.memory,
-            self.memory,
-        ];
+        let kinds = [MemoryKind::Host, MemoryKind::Pinned, self.memory, self.memory];
         let kind = kinds[self.random.usize(..4)];
         let mut buffer = Buffer::new(self.backend, kind, len)?;
         if self.random.u8(..5) == 0 {
@@ -265,18 +260,12 @@ impl Player<'_> {
         for access in link.accesses.drain(..) {
             access.wait_until(self.deadline)?;
         }
-        assert!(
-            !self.endpoint.expect(link.ranks[1], 1).is_done(),
-            "a page counted twice"
-        );
+        assert!(!self.endpoint.expect(link.ranks[1], 1).is_done(), "a page counted twice");
         let landed = (0..written).map(|index| (page(2, index), page(0, index)));
         for (here, there) in landed.chain((0..read).map(|index| (page(3, index), page(1, index)))) {
             // SAFETY: the access to this page has finished, and no other follows.
             let mut part = unsafe { link.region.part(here * PAGE, PAGE) };
-            check(
-                &part,
-                &Pattern::seeded(link.ranks[1].into()).advanced(there * PAGE),
-            )?;
+            check(&part, &Pattern::seeded(link.ranks[1].into()).advanced(there * PAGE))?;
             part.fill(&Pattern::byte(SCRUBBED))?;
             self.scrubbed.push(part);
         }
@@ -297,11 +286,7 @@ impl Player<'_> {
             };
             let (bytes, [_, due, taken]) = (news?, &mut link.messages);
             link.peer_is_done = taken == due;
-            let expected = if link.peer_is_done {
-                b"done".to_vec()
-            } else {
-                vec![*taken; 300]
-            };
+            let expected = if link.peer_is_done { b"done".to_vec() } else { vec![*taken; 300] };
             assert_eq!(bytes, expected);
             *taken += 1;
         }

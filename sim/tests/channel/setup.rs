@@ -47,9 +47,7 @@ pub fn swap(rank: &Rank, bytes: Vec<u8>) -> Vec<u8> {
 
 /// Runs `body` on one of two ranks.
 pub fn as_side<T>(rank: &Rank, part: Part, body: impl FnOnce(&Side<SimBackend>) -> T) -> T {
-    body(&Side::open(rank.backend(), part, &|bytes| {
-        swap(rank, bytes)
-    }))
+    body(&Side::open(rank.backend(), part, &|bytes| swap(rank, bytes)))
 }
 
 impl Setup {

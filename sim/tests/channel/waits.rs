@@ -36,8 +36,7 @@ fn waiting_work_reads(rank: &Rank, setup: Setup, arrival: Arrival, flush: bool) 
             unsafe {
                 (gpu.wait_value(stream.raw(), flag.span().ptr, Condition::Equal(1), false))
                     .unwrap();
-                gpu.copy_async(stream.raw(), copy.span().ptr, buffer.span())
-                    .unwrap();
+                gpu.copy_async(stream.raw(), copy.span().ptr, buffer.span()).unwrap();
             }
         }
         let release_the_work = || {
@@ -49,12 +48,9 @@ fn waiting_work_reads(rank: &Rank, setup: Setup, arrival: Arrival, flush: bool) 
         if let Arrival::Receive = arrival {
             buffer = match side.is_first() {
                 true => side.channel.send(buffer, None).wait().unwrap(),
-                false => side
-                    .channel
-                    .recv(buffer, None)
-                    .wait()
-                    .inspect(|_| release_the_work())
-                    .unwrap(),
+                false => {
+                    side.channel.recv(buffer, None).wait().inspect(|_| release_the_work()).unwrap()
+                }
             };
             return drop(buffer);
         }
@@ -62,17 +58,8 @@ fn waiting_work_reads(rank: &Rank, setup: Setup, arrival: Arrival, flush: bool) 
         let theirs = side.swap_descriptors(&region);
         if side.is_first() {
             let counter = matches!(arrival, Arrival::Notice).then_some(0);
-            let (all, notice) = (
-                [Segment::page(LEN, 0, 0)],
-                Notice {
-                    counter,
-                    message: None,
-                },
-            );
-            side.channel
-                .write(&region, &theirs, all, notice, None)
-                .wait()
-                .unwrap();
+            let (all, notice) = ([Segment::page(LEN, 0, 0)], Notice { counter, message: None });
+            side.channel.write(&region, &theirs, all, notice, None).wait().unwrap();
             side.meet();
         } else if let Arrival::Notice = arrival {
             side.endpoint.expect(0, 1).wait().unwrap();
@@ -91,23 +78,11 @@ fn waiting_work_reads(rank: &Rank, setup: Setup, arrival: Arrival, flush: bool) 
 fn work_that_waits_for_a_flag_sees_the_bytes_if_that_is_asked_for(
     #[values(Arrival::Receive, Arrival::Notice, Arrival::Revocation)] arrival: Arrival,
 ) {
-    for setup in [
-        Setup::Gdr,
-        Setup::GdrSplitPath,
-        Setup::StagedRdma,
-        Setup::Ipc,
-    ] {
-        setup
-            .sim()
-            .run(|rank| waiting_work_reads(rank, setup, arrival, true));
+    for setup in [Setup::Gdr, Setup::GdrSplitPath, Setup::StagedRdma, Setup::Ipc] {
+        setup.sim().run(|rank| waiting_work_reads(rank, setup, arrival, true));
     }
     let unasked = |rank: &Rank| waiting_work_reads(rank, Setup::Gdr, arrival, false);
-    assert!(
-        Setup::Gdr
-            .sim()
-            .try_run(unasked)
-            .has(FindingKind::UnflushedGdrWrite)
-    );
+    assert!(Setup::Gdr.sim().try_run(unasked).has(FindingKind::UnflushedGdrWrite));
 }
 
 #[test]
@@ -117,38 +92,22 @@ fn taking_out_any_wait_for_a_gpu_gives_a_finding() {
         |setup: Setup, name| -> Story { (setup, Box::new(move |rank| setup.play(rank, name))) };
     let stories = [
         scenario(Setup::Gdr, "u38_a_send_follows_its_stream"),
-        scenario(
-            Setup::Gdr,
-            "a_receive_follows_the_work_that_reads_its_buffer",
-        ),
+        scenario(Setup::Gdr, "a_receive_follows_the_work_that_reads_its_buffer"),
         scenario(Setup::Gdr, "a_region_is_exposed_after_its_streams"),
         scenario(Setup::StagedRdma, "u35_both_ends_report_the_same_lane"),
         scenario(Setup::Ipc, "u35_both_ends_report_the_same_lane"),
-        (
-            Setup::Gdr,
-            Box::new(|rank| waiting_work_reads(rank, Setup::Gdr, Arrival::Receive, true)),
-        ),
+        (Setup::Gdr, Box::new(|rank| waiting_work_reads(rank, Setup::Gdr, Arrival::Receive, true))),
     ];
     let mut waits = BTreeSet::new();
     for (setup, story) in &stories {
         let outcome = setup.sim().trace().try_run(story);
         assert!(outcome.passed(), "{outcome}");
         let is_wait = |name: &str| {
-            [
-                "query_event",
-                "query_stream",
-                "synchronize_",
-                "wait_",
-                "flush_",
-            ]
-            .iter()
-            .any(|it| name.starts_with(it))
+            ["query_event", "query_stream", "synchronize_", "wait_", "flush_"]
+                .iter()
+                .any(|it| name.starts_with(it))
         };
-        let calls = outcome
-            .timeline
-            .events
-            .iter()
-            .filter(|event| is_wait(event.name));
+        let calls = outcome.timeline.events.iter().filter(|event| is_wait(event.name));
         let sites = calls.filter_map(|event| event.site);
         let own = sites.filter(|site| {
             site.file().contains("src/channel/") && !site.file().contains("scenarios")
@@ -161,13 +120,7 @@ fn taking_out_any_wait_for_a_gpu_gives_a_finding() {
             let without: Sim = setup.sim().skip_call(file, line);
             (without.try_run(story).errors()).any(|error| error.kind != FindingKind::Panic)
         };
-        assert!(
-            stories.iter().any(is_caught),
-            "nothing misses the wait at {file}:{line}"
-        );
+        assert!(stories.iter().any(is_caught), "nothing misses the wait at {file}:{line}");
     }
-    println!(
-        "{} waits were taken out, and each was missed: {waits:#?}",
-        waits.len()
-    );
+    println!("{} waits were taken out, and each was missed: {waits:#?}", waits.len());
 }

@@ -19,9 +19,7 @@ struct Cost {
 /// One prepared and verified f32 sum.
 fn all_reduce(cluster: Cluster, algorithm: Algorithm, bytes: u64) -> Cost {
     let times = |factor: usize| {
-        let tile: Vec<u8> = (1..=7)
-            .flat_map(|it| ((it * factor) as f32).to_le_bytes())
-            .collect();
+        let tile: Vec<u8> = (1..=7).flat_map(|it| ((it * factor) as f32).to_le_bytes()).collect();
         Pattern::new(&tile).unwrap()
     };
     let costs = Sim::new(cluster).timed().run(|rank| {
@@ -33,15 +31,10 @@ fn all_reduce(cluster: Cluster, algorithm: Algorithm, bytes: u64) -> Cost {
             .unwrap();
         rank.barrier();
         let (start, sent) = (it.backend.host().now(), it.world.counters().sends);
-        it.world
-            .all_reduce(&mut data, DataType::F32, Op::Sum, &it.stream)
-            .unwrap();
+        it.world.all_reduce(&mut data, DataType::F32, Op::Sum, &it.stream).unwrap();
         it.stream.synchronize().unwrap();
         let time = it.backend.host().now() - start;
-        assert_eq!(
-            data.compare(&times((1..=rank.count()).sum()), 4).unwrap(),
-            0
-        );
+        assert_eq!(data.compare(&times((1..=rank.count()).sum()), 4).unwrap(), 0);
         let mut peers: Vec<_> = it.world.lanes().into_iter().map(|(peer, _)| peer).collect();
         peers.dedup();
         (time, it.world.counters().sends - sent, peers.len())
@@ -66,9 +59,7 @@ fn a_gibibyte_on_four_nodes_fills_the_simulated_links(
     #[case] least_gb_per_s: f64,
 ) {
     let (ranks, bytes) = (4.0 * gpus_per_node as f64, 1 << 30);
-    let cluster = Cluster::preset(preset)
-        .nodes(4)
-        .gpus_per_node(gpus_per_node);
+    let cluster = Cluster::preset(preset).nodes(4).gpus_per_node(gpus_per_node);
     let time = all_reduce(cluster, Algorithm::Auto, bytes).time;
     let bus = 2.0 * (ranks - 1.0) / ranks * bytes as f64 / time.as_nanos() as f64;
     assert!(bus >= least_gb_per_s, "{bus:.1} GB/s");
@@ -83,15 +74,7 @@ fn a_ring_talks_to_its_two_neighbours_alone() {
 #[rstest]
 fn the_automatic_choice_is_close_to_the_best(#[values(1 << 10, 1 << 20, 1 << 25)] bytes: u64) {
     let time = |algorithm| all_reduce(cluster(2, 4), algorithm, bytes).time;
-    let named = [
-        Algorithm::Ring,
-        Algorithm::Logarithmic,
-        Algorithm::Hierarchical,
-    ]
-    .map(time);
+    let named = [Algorithm::Ring, Algorithm::Logarithmic, Algorithm::Hierarchical].map(time);
     let automatic = time(Algorithm::Auto);
-    assert!(
-        named.iter().all(|it| automatic <= it.mul_f64(1.2)),
-        "{automatic:?} against {named:?}"
-    );
+    assert!(named.iter().all(|it| automatic <= it.mul_f64(1.2)), "{automatic:?} against {named:?}");
 }

@@ -41,16 +41,11 @@ fn random_runs(seeds: Range<u64>) -> u64 {
         let survivors = outcome.results.iter().enumerate();
         let survivors = survivors.filter_map(|(rank, it)| Some((rank, it.as_ref()?)));
         for (index, case) in cases.iter().enumerate() {
-            let outputs = survivors
-                .clone()
-                .filter_map(|(rank, it)| Some((rank, it.0.get(index)?)));
+            let outputs = survivors.clone().filter_map(|(rank, it)| Some((rank, it.0.get(index)?)));
             case.check(&inputs[index], outputs);
         }
         let failed = survivors.clone().any(|(_, it)| it.1);
-        assert!(
-            !failed || !outcome.faults.is_empty(),
-            "seed {seed} failed for no reason"
-        );
+        assert!(!failed || !outcome.faults.is_empty(), "seed {seed} failed for no reason");
         with_errors.fetch_add(failed.into(), Ordering::Relaxed);
     });
     with_errors.into_inner()
@@ -75,18 +70,14 @@ fn errors_after(mischief: impl Fn(&Rank, &mut Member)) -> Vec<Error> {
     let outcome = sim(2, 2).try_run(|rank| {
         let mut it = Member::join(rank);
         let mut data = it.words(&[1; 1 << 13]);
-        it.world
-            .all_reduce(&mut data, DataType::U64, Op::Max, None)
-            .unwrap();
+        it.world.all_reduce(&mut data, DataType::U64, Op::Max, None).unwrap();
         rank.barrier();
         if rank.index() == 1 {
             mischief(rank, &mut it);
             return None;
         }
         let start = it.backend.host().now();
-        let enqueued = it
-            .world
-            .all_reduce(&mut data, DataType::U64, Op::Sum, &it.stream);
+        let enqueued = it.world.all_reduce(&mut data, DataType::U64, Op::Sum, &it.stream);
         it.stream.synchronize().unwrap();
         assert!(it.backend.host().now() - start < TIMEOUT + Duration::from_secs(1));
         Some(enqueued.and_then(|work| work.wait()).unwrap_err())
@@ -106,10 +97,7 @@ fn the_rank_at_fault_is_named_to_all_others(
     #[case] words: &str,
 ) {
     for error in errors_after(mischief) {
-        assert!(
-            error.peer() == Some(1) && error.to_string().contains(words),
-            "{error}"
-        );
+        assert!(error.peer() == Some(1) && error.to_string().contains(words), "{error}");
     }
 }
 
@@ -118,21 +106,12 @@ fn a_device_error_keeps_its_code_and_reaches_the_others() {
     let errors = errors_after(|rank, it| {
         let mut data = it.words(&[1; 1 << 13]);
         rank.inject(Fault::GpuSticky { rank: 1 });
-        let error = it
-            .world
-            .all_reduce(&mut data, DataType::U64, Op::Sum, &it.stream)
-            .unwrap_err();
-        assert!(
-            error.device_error().unwrap().to_string().contains("ECC"),
-            "{error}"
-        );
+        let error = it.world.all_reduce(&mut data, DataType::U64, Op::Sum, &it.stream).unwrap_err();
+        assert!(error.device_error().unwrap().to_string().contains("ECC"), "{error}");
         it.backend.host().sleep(2 * TIMEOUT);
     });
     for error in errors {
-        assert!(
-            error.peer() == Some(1) && error.to_string().contains("ECC"),
-            "{error}"
-        );
+        assert!(error.peer() == Some(1) && error.to_string().contains("ECC"), "{error}");
     }
 }
 
@@ -142,15 +121,10 @@ fn a_rank_that_cannot_open_its_devices_is_named_at_the_start() {
         if rank.index() == 2 {
             rank.inject(Fault::GpuOutOfMemory { rank: 2 });
         }
-        Member::try_join(rank, |config| config)
-            .err()
-            .unwrap()
-            .to_string()
+        Member::try_join(rank, |config| config).err().unwrap().to_string()
     });
     assert!(
-        errors
-            .iter()
-            .all(|it| it.contains("rank 2") && it.contains("OUT_OF_MEMORY")),
+        errors.iter().all(|it| it.contains("rank 2") && it.contains("OUT_OF_MEMORY")),
         "{errors:?}"
     );
 }
@@ -176,25 +150,14 @@ fn stripes_end_with_an_error_when_their_peer_dies() {
 
 #[test]
 fn a_link_that_flaps_only_delays_the_result() {
-    let flap = Fault::LinkFlap {
-        node: 1,
-        nic: 0,
-        down_for: Duration::from_secs(5),
-    };
-    let outcome = sim(3, 1)
-        .fault(flap, When::call(1, "post_send", 3))
-        .try_run(|rank| {
-            let mut it = Member::join(rank);
-            let mut data = it.words(&[1; 1 << 13]);
-            it.world
-                .all_reduce(&mut data, DataType::U64, Op::Sum, None)
-                .unwrap();
-            assert_eq!(words_of(&data), [3; 1 << 13]);
-        });
-    assert!(
-        outcome.passed() && outcome.elapsed > Duration::from_secs(4),
-        "{outcome}"
-    );
+    let flap = Fault::LinkFlap { node: 1, nic: 0, down_for: Duration::from_secs(5) };
+    let outcome = sim(3, 1).fault(flap, When::call(1, "post_send", 3)).try_run(|rank| {
+        let mut it = Member::join(rank);
+        let mut data = it.words(&[1; 1 << 13]);
+        it.world.all_reduce(&mut data, DataType::U64, Op::Sum, None).unwrap();
+        assert_eq!(words_of(&data), [3; 1 << 13]);
+    });
+    assert!(outcome.passed() && outcome.elapsed > Duration::from_secs(4), "{outcome}");
 }
 
 #[test]
@@ -209,12 +172,7 @@ fn a_send_and_a_receive_of_different_lengths_name_both() {
     });
     for (rank, error) in errors.iter().enumerate() {
         assert_eq!(error.peer(), Some(1 - rank));
-        assert!(
-            error
-                .to_string()
-                .contains("16 bytes was paired with a receive of 24"),
-            "{error}"
-        );
+        assert!(error.to_string().contains("16 bytes was paired with a receive of 24"), "{error}");
     }
 }
 
@@ -226,9 +184,6 @@ fn different_settings_are_refused_on_every_rank() {
             config
         });
         let error = joined.err().unwrap().downcast::<Error>().unwrap();
-        assert!(
-            matches!(error.cause(), Cause::Fault(Blame::Mismatch { .. })),
-            "{error}"
-        );
+        assert!(matches!(error.cause(), Cause::Fault(Blame::Mismatch { .. })), "{error}");
     });
 }

@@ -13,19 +13,11 @@ fn a_split_orders_by_key_and_knows_its_nodes() {
         let mut it = Member::join(rank);
         let color = (rank.index() != 4).then_some(rank.index() as u64 % 2);
         let group = it.world.split(color, -(rank.index() as i64)).unwrap()?;
-        Some((
-            group.members().collect::<Vec<_>>(),
-            group.rank(),
-            group.local_rank(),
-            group.nodes(),
-        ))
+        Some((group.members().collect::<Vec<_>>(), group.rank(), group.local_rank(), group.nodes()))
     });
     let even = |rank| Some((vec![2, 0], rank, rank, 1));
     let odd = |rank, local_rank| Some((vec![5, 3, 1], rank, local_rank, 2));
-    assert_eq!(
-        seen,
-        [even(1), odd(2, 0), even(0), odd(1, 1), None, odd(0, 0)]
-    );
+    assert_eq!(seen, [even(1), odd(2, 0), even(0), odd(1, 1), None, odd(0, 0)]);
 }
 
 #[test]
@@ -38,16 +30,11 @@ fn rows_and_columns_run_side_by_side_and_outlive_the_world() {
         let mut rows = it.world.split(Some(row), 0).unwrap().unwrap();
         let mut columns = it.world.split(Some(column), 0).unwrap().unwrap();
         drop(it.world);
-        let mut calls = [
-            (&mut rows, &mut first, &it.stream),
-            (&mut columns, &mut second, &other),
-        ];
+        let mut calls = [(&mut rows, &mut first, &it.stream), (&mut columns, &mut second, &other)];
         // Ranks call in different orders, which only independent groups survive.
         calls.rotate_left((row ^ column) as usize);
         for (group, buffer, stream) in calls {
-            group
-                .all_reduce(buffer, DataType::U64, Op::Sum, stream)
-                .unwrap();
+            group.all_reduce(buffer, DataType::U64, Op::Sum, stream).unwrap();
         }
         assert_eq!(words_of(&first), [0b11 << (2 * row)]);
         assert_eq!(words_of(&second), [0b101 << column]);
@@ -59,14 +46,8 @@ fn rows_and_columns_run_side_by_side_and_outlive_the_world() {
 #[case::dealt_in_turns(&[0, 3, 1, 4, 2, 5])]
 #[case::shuffled(&[4, 0, 1, 5])]
 fn a_group_in_any_order_matches_the_reference(#[case] members: &[usize]) {
-    let cases: Vec<_> = (0..12)
-        .map(|seed| Case::random(seed, members.len(), 4096))
-        .collect();
-    assert!(
-        cases
-            .iter()
-            .any(|it| it.algorithm == Algorithm::Hierarchical)
-    );
+    let cases: Vec<_> = (0..12).map(|seed| Case::random(seed, members.len(), 4096)).collect();
+    assert!(cases.iter().any(|it| it.algorithm == Algorithm::Hierarchical));
     sim(2, 3).run(|rank| {
         let mut it = Member::join(rank);
         let Some(group) = it.world.group(members).unwrap() else {
@@ -86,22 +67,8 @@ fn a_group_in_any_order_matches_the_reference(#[case] members: &[usize]) {
 fn a_group_whose_members_give_different_lists_is_refused() {
     let errors = sim(2, 1).run(|rank| {
         let mut it = Member::join(rank);
-        assert!(
-            it.world
-                .group(&[0, 0])
-                .unwrap_err()
-                .to_string()
-                .contains("distinct")
-        );
-        it.world
-            .group(&[rank.index(), 1 - rank.index()])
-            .unwrap_err()
-            .to_string()
+        assert!(it.world.group(&[0, 0]).unwrap_err().to_string().contains("distinct"));
+        it.world.group(&[rank.index(), 1 - rank.index()]).unwrap_err().to_string()
     });
-    assert!(
-        errors
-            .iter()
-            .all(|it| it.contains("did not all give this list")),
-        "{errors:?}"
-    );
+    assert!(errors.iter().all(|it| it.contains("did not all give this list")), "{errors:?}");
 }

@@ -11,13 +11,11 @@ use crate::{TIMEOUT, settings, sim};
 
 #[test]
 fn nodes_that_share_a_host_name_are_told_apart() {
-    sim(3, 2)
-        .defect(Defect::SameHostName("n".repeat(1024).leak()))
-        .run(|rank| {
-            let job = Job::join(rank.backend().host(), &settings()).unwrap();
-            let place = (job.node(), job.local_rank(), job.nodes(), job.local_ranks());
-            assert_eq!(place, (rank.node(), rank.gpu(), 3, 2));
-        });
+    sim(3, 2).defect(Defect::SameHostName("n".repeat(1024).leak())).run(|rank| {
+        let job = Job::join(rank.backend().host(), &settings()).unwrap();
+        let place = (job.node(), job.local_rank(), job.nodes(), job.local_ranks());
+        assert_eq!(place, (rank.node(), rank.gpu(), 3, 2));
+    });
 }
 
 #[test]
@@ -34,15 +32,9 @@ fn the_work_of_joining_grows_no_faster_than_n_log_n() {
 
 #[rstest]
 fn a_late_rank_is_waited_for(#[values(0, 3)] rank: usize) {
-    let late = Fault::LateStart {
-        rank,
-        by: TIMEOUT / 2,
-    };
+    let late = Fault::LateStart { rank, by: TIMEOUT / 2 };
     let ranks = sim(4, 1).fault(late, When::START).run(|rank| {
-        Job::join(rank.backend().host(), &settings())
-            .unwrap()
-            .all_gather(&rank.index())
-            .unwrap()
+        Job::join(rank.backend().host(), &settings()).unwrap().all_gather(&rank.index()).unwrap()
     });
     assert_eq!(ranks, [[0, 1, 2, 3]; 4]);
 }
@@ -56,10 +48,7 @@ fn an_absent_rank_is_named_to_all_by_the_deadline(#[case] absent: usize, #[case]
         if rank.index() != absent {
             let start = host.now();
             let error = Job::join(host, &settings()).unwrap_err().to_string();
-            assert!(
-                error.contains(words) && host.now() - start <= TIMEOUT,
-                "{error}"
-            );
+            assert!(error.contains(words) && host.now() - start <= TIMEOUT, "{error}");
         }
     });
 }
@@ -81,10 +70,7 @@ fn a_lost_rank_is_named_to_all(#[values(0, 1, 2)] lost: usize, #[values(false, t
             },
         }
     });
-    assert!(
-        outcome.passed() && outcome.results.iter().flatten().count() >= 19,
-        "{outcome}"
-    );
+    assert!(outcome.passed() && outcome.results.iter().flatten().count() >= 19, "{outcome}");
 }
 
 #[rstest]
@@ -95,17 +81,9 @@ fn a_lost_rank_is_named_to_all(#[values(0, 1, 2)] lost: usize, #[values(false, t
 #[case::timeout(Settings { timeout: Some(Duration::ZERO), ..settings() }, "positive")]
 fn a_rank_with_wrong_settings_is_told_why(#[case] wrong: Settings, #[case] words: &str) {
     let errors = sim(4, 1).run(|rank| {
-        let settings = if rank.index() == 2 {
-            wrong.clone()
-        } else {
-            settings()
-        };
-        rank.backend()
-            .host()
-            .sleep(Duration::from_millis(rank.index() as u64 * 10));
-        Job::join(rank.backend().host(), &settings)
-            .unwrap_err()
-            .to_string()
+        let settings = if rank.index() == 2 { wrong.clone() } else { settings() };
+        rank.backend().host().sleep(Duration::from_millis(rank.index() as u64 * 10));
+        Job::join(rank.backend().host(), &settings).unwrap_err().to_string()
     });
     assert!(errors[2].contains(words), "{errors:?}");
 }

@@ -23,9 +23,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 const TIMEOUT: Duration = Duration::from_secs(20);
 
 fn cluster(nodes: usize, gpus_per_node: usize) -> Cluster {
-    Cluster::preset("h100-ndr")
-        .nodes(nodes)
-        .gpus_per_node(gpus_per_node)
+    Cluster::preset("h100-ndr").nodes(nodes).gpus_per_node(gpus_per_node)
 }
 
 fn sim(nodes: usize, gpus_per_node: usize) -> Sim {
@@ -33,10 +31,7 @@ fn sim(nodes: usize, gpus_per_node: usize) -> Sim {
 }
 
 fn settings() -> Settings {
-    Settings {
-        timeout: Some(TIMEOUT),
-        ..Settings::default()
-    }
+    Settings { timeout: Some(TIMEOUT), ..Settings::default() }
 }
 
 /// What a rank of these tests works with.
@@ -77,12 +72,7 @@ impl Member {
 
 fn words_of(buffer: &Buffer<SimBackend>) -> Vec<u64> {
     let bytes = buffer.to_vec().unwrap();
-    bytes
-        .as_chunks()
-        .0
-        .iter()
-        .map(|&word| u64::from_le_bytes(word))
-        .collect()
+    bytes.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).collect()
 }
 
 /// Runs `test` for each seed, on every core.

@@ -94,11 +94,7 @@ impl Case {
                     // Close to 1, so that no product of 64 leaves the range of any type.
                     let spread = if self.op == Op::Prod { 0.2 } else { 8.0 };
                     let value = ((rng.f64() - 0.5) * spread).exp2();
-                    write_float(
-                        self.data_type,
-                        if rng.bool() { value } else { -value },
-                        element,
-                    );
+                    write_float(self.data_type, if rng.bool() { value } else { -value }, element);
                 }
             }
             bytes
@@ -124,51 +120,19 @@ impl Case {
 
     /// Makes the call, and returns this rank's output once it has ended.
     pub fn run(&self, member: &mut Member, inputs: &[Vec<u8>]) -> Result<Vec<u8>> {
-        let Self {
-            data_type,
-            op,
-            root,
-            ranks,
-            ..
-        } = *self;
-        let memory = if self.on_gpu {
-            member.gpu_memory()
-        } else {
-            MemoryKind::Host
-        };
-        let Member {
-            world,
-            stream,
-            backend,
-        } = member;
+        let Self { data_type, op, root, ranks, .. } = *self;
+        let memory = if self.on_gpu { member.gpu_memory() } else { MemoryKind::Host };
+        let Member { world, stream, backend } = member;
         let (rank, stream) = (world.rank(), self.on_stream.then_some(&*stream));
-        let lengths: Vec<_> = self
-            .sources(inputs, rank)
-            .iter()
-            .map(|it| it.len() as u64)
-            .collect();
+        let lengths: Vec<_> = self.sources(inputs, rank).iter().map(|it| it.len() as u64).collect();
         let own = &inputs[rank];
-        let output_len = if self.kind.reduces() {
-            lengths[0]
-        } else {
-            lengths.iter().sum()
-        } as usize;
+        let output_len =
+            if self.kind.reduces() { lengths[0] } else { lengths.iter().sum() } as usize;
         let in_place = self.in_place && !matches!(self.kind, Kind::Uneven | Kind::Shift);
-        let mut start = vec![
-            0x5a;
-            if in_place {
-                output_len.max(own.len())
-            } else {
-                output_len
-            }
-        ];
+        let mut start = vec![0x5a; if in_place { output_len.max(own.len()) } else { output_len }];
         let whole = start.len();
         let part = |len: usize| {
-            if len < whole {
-                rank * len..(rank + 1) * len
-            } else {
-                0..len
-            }
+            if len < whole { rank * len..(rank + 1) * len } else { 0..len }
         };
         if in_place {
             start[part(own.len())].copy_from_slice(own);
@@ -217,10 +181,7 @@ impl Case {
             match self.kind {
                 Kind::Reduce if rank != self.root => {}
                 Kind::AllReduce if first.is_some() => {
-                    assert!(
-                        first == Some(output),
-                        "rank {rank} has other bits: {self:?}"
-                    );
+                    assert!(first == Some(output), "rank {rank} has other bits: {self:?}");
                 }
                 kind if kind.reduces() => {
                     assert_eq!(output.len(), sources[0].len());
@@ -244,12 +205,7 @@ impl Case {
         actual: &[u8],
         terms: impl Iterator<Item = &'a [u8]> + Clone,
     ) -> bool {
-        let Self {
-            data_type,
-            op,
-            ranks,
-            ..
-        } = *self;
+        let Self { data_type, op, ranks, .. } = *self;
         let Some(digits) = digits(data_type) else {
             let wrapped =
                 |value: i128| read_integer(data_type, &value.to_le_bytes()[..actual.len()]);
@@ -292,11 +248,7 @@ fn digits(data_type: DataType) -> Option<u32> {
 
 fn read_integer(data_type: DataType, bytes: &[u8]) -> i128 {
     let is_signed = matches!(data_type, DataType::I8 | DataType::I32 | DataType::I64);
-    let mut wide = [if is_signed && bytes[bytes.len() - 1] > 127 {
-        255
-    } else {
-        0
-    }; 16];
+    let mut wide = [if is_signed && bytes[bytes.len() - 1] > 127 { 255 } else { 0 }; 16];
     wide[..bytes.len()].copy_from_slice(bytes);
     i128::from_le_bytes(wide)
 }

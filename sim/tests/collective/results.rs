@@ -21,10 +21,7 @@ fn run(sim: Sim, cases: &[Case], config: impl Fn(Config) -> Config) -> Vec<Vec<V
         cases.iter().zip(&inputs).map(run).collect()
     });
     for (index, case) in cases.iter().enumerate() {
-        case.check(
-            &inputs[index],
-            outputs.iter().map(|it| &it[index]).enumerate(),
-        );
+        case.check(&inputs[index], outputs.iter().map(|it| &it[index]).enumerate());
     }
     outputs
 }
@@ -34,11 +31,7 @@ fn every_combination(seed: u64, ranks: usize) -> Vec<Case> {
     let mut cases = Vec::new();
     for &kind in Kind::VARIANTS {
         for &data_type in DataType::VARIANTS {
-            for &op in &Op::VARIANTS[..if kind.reduces() {
-                Op::VARIANTS.len()
-            } else {
-                1
-            }] {
+            for &op in &Op::VARIANTS[..if kind.reduces() { Op::VARIANTS.len() } else { 1 }] {
                 let mut case = Case::random(seed << 16 | cases.len() as u64, ranks, 2048);
                 (case.kind, case.data_type, case.op) = (kind, data_type, op);
                 cases.push(case);
@@ -69,11 +62,7 @@ fn a_sample_of_all_combinations_matches_the_reference(
     let all = every_combination(1, ranks).into_iter();
     let step = if ranks < 3 { 1 } else { ranks + 6 };
     let cases: Vec<_> = all.skip(ranks % step).step_by(step).collect();
-    run(
-        packed(ranks).seed(ranks as u64),
-        &cases,
-        detour_if(ranks % 4 == 0),
-    );
+    run(packed(ranks).seed(ranks as u64), &cases, detour_if(ranks % 4 == 0));
 }
 
 #[test]
@@ -82,16 +71,8 @@ fn all_combinations_match_the_reference_for_1_to_17_ranks_and_64() {
     let sizes: Vec<usize> = [64].into_iter().chain((1..=17).rev()).collect();
     on_all_cores(0..2 * sizes.len() as u64, |seed| {
         let ranks = sizes[seed as usize / 2];
-        let sim = if seed % 2 == 0 {
-            packed(ranks)
-        } else {
-            sim(ranks, 1)
-        };
-        run(
-            sim.seed(seed),
-            &every_combination(seed, ranks),
-            detour_if(seed % 4 == 1),
-        );
+        let sim = if seed % 2 == 0 { packed(ranks) } else { sim(ranks, 1) };
+        run(sim.seed(seed), &every_combination(seed, ranks), detour_if(seed % 4 == 1));
     });
 }
 
@@ -122,16 +103,9 @@ fn pipelined_operations_match_the_reference_on_every_lane(
         (case.kind, case.data_type, case.count) = (kind, DataType::I64, 20_011 / ranks);
         case
     };
-    let cases: Vec<_> = (100 * ranks as u64..)
-        .zip(Kind::VARIANTS)
-        .map(case)
-        .collect();
+    let cases: Vec<_> = (100 * ranks as u64..).zip(Kind::VARIANTS).map(case).collect();
     run(sim, &cases, |mut config| {
-        (
-            config.scratch_bytes,
-            config.host_detour_bytes,
-            config.channel.lane,
-        ) = (0, Some(0), lane);
+        (config.scratch_bytes, config.host_detour_bytes, config.channel.lane) = (0, Some(0), lane);
         config
     });
 }
@@ -163,24 +137,13 @@ fn buffers_and_scratch_memory_come_from_a_workspace_until_its_scope_closes() {
         it.world.use_workspace(&scope).unwrap();
         // It spans two of the workspace's registrations.
         let mut data = scope.alloc_on(&it.stream, 40 << 20).unwrap();
-        it.stream
-            .fill(&mut data, &Pattern::new(&[1, 2, 3]).unwrap())
-            .unwrap();
-        it.world
-            .all_reduce(&mut data, DataType::U8, Op::Sum, &it.stream)
-            .unwrap();
-        assert_eq!(
-            data.compare(&Pattern::new(&[4, 8, 12]).unwrap(), 1)
-                .unwrap(),
-            0
-        );
+        it.stream.fill(&mut data, &Pattern::new(&[1, 2, 3]).unwrap()).unwrap();
+        it.world.all_reduce(&mut data, DataType::U8, Op::Sum, &it.stream).unwrap();
+        assert_eq!(data.compare(&Pattern::new(&[4, 8, 12]).unwrap(), 1).unwrap(), 0);
         drop(scope);
         let mut other = it.words(&[1]);
         let refused = it.world.broadcast(&mut other, 0, None).unwrap_err();
-        assert!(
-            matches!(refused.cause(), Cause::Memory(MemoryError::Leaked { .. })),
-            "{refused}"
-        );
+        assert!(matches!(refused.cause(), Cause::Memory(MemoryError::Leaked { .. })), "{refused}");
     });
 }
 
@@ -195,44 +158,24 @@ fn wrong_arguments_are_refused_and_the_communicator_works_on() {
         let (world, line) = (&mut it.world, line!());
         let refusals = [
             (world.broadcast(&mut four, 3, None), "no rank 3 among 3"),
-            (
-                world.all_reduce(&mut odd, DataType::F32, Op::Sum, None),
-                "whole number",
-            ),
+            (world.all_reduce(&mut odd, DataType::F32, Op::Sum, None), "whole number"),
             (world.all_gather(&mut four, None), "3 equal shares"),
             (world.all_gather((&four, &mut six), None), "need [16, 48]"),
             (world.broadcast((&four, &mut on_host), 0, None), "both"),
-            (
-                world.broadcast(&mut elsewhere, 0, None),
-                "communicator for GPU",
-            ),
+            (world.broadcast(&mut elsewhere, 0, None), "communicator for GPU"),
             (world.send(rank.index(), &four, None), "sends itself"),
-            (
-                world.all_to_all_uneven((&four, &[8; 2]), (&mut six, &[8; 3]), None),
-                "2 lengths",
-            ),
-            (
-                world.all_to_all_uneven((&four, &[u64::MAX; 3]), (&mut six, &[8; 3]), None),
-                "32",
-            ),
+            (world.all_to_all_uneven((&four, &[8; 2]), (&mut six, &[8; 3]), None), "2 lengths"),
+            (world.all_to_all_uneven((&four, &[u64::MAX; 3]), (&mut six, &[8; 3]), None), "32"),
         ];
         let first = refusals[0].0.as_ref().unwrap_err();
         assert!(matches!(first.cause(), Cause::Invalid(_)));
-        assert_eq!(
-            (first.operation(), first.rank()),
-            (Operation::Broadcast, rank.index())
-        );
-        assert_eq!(
-            (first.site().file(), first.site().line()),
-            (file!(), line + 2)
-        );
+        assert_eq!((first.operation(), first.rank()), (Operation::Broadcast, rank.index()));
+        assert_eq!((first.site().file(), first.site().line()), (file!(), line + 2));
         for (outcome, cause) in refusals {
             let error = outcome.unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");
         }
-        world
-            .all_reduce(&mut four, DataType::U64, Op::Sum, None)
-            .unwrap();
+        world.all_reduce(&mut four, DataType::U64, Op::Sum, None).unwrap();
         assert_eq!(words_of(&four), [3; 4]);
     });
 }
@@ -246,9 +189,7 @@ fn messages_between_two_ranks_pair_up_in_order_while_others_look_on() {
         let [mut short, mut long] = [it.words(&[0]), it.words(&[0, 0])];
         if let peer @ (0 | 2) = 2 - rank.index() {
             let receives = &mut [(peer, &mut short), (peer, &mut long)];
-            it.world
-                .exchange(&[(peer, &sent[0]), (peer, &sent[1])], receives, &it.stream)
-                .unwrap();
+            it.world.exchange(&[(peer, &sent[0]), (peer, &sent[1])], receives, &it.stream).unwrap();
             let theirs = 10 * peer as u64;
             assert_eq!(
                 [words_of(&short), words_of(&long)].concat(),

@@ -38,13 +38,9 @@ fn a_thousand_steps_need_one_synchronisation(
         let (ranks, mut expected_value, mut expected_total) = (rank.count() as u64, 0u64, 0u64);
         for _ in 0..1000 {
             it.stream.reduce(&mut value, &step, ADD).unwrap();
-            it.world
-                .all_reduce(&mut value, DataType::U64, Op::Sum, &it.stream)
-                .unwrap();
+            it.world.all_reduce(&mut value, DataType::U64, Op::Sum, &it.stream).unwrap();
             it.stream.reduce(&mut total, &value, ADD).unwrap();
-            expected_value = expected_value
-                .wrapping_mul(ranks)
-                .wrapping_add((1..=ranks).sum());
+            expected_value = expected_value.wrapping_mul(ranks).wrapping_add((1..=ranks).sum());
             expected_total = expected_total.wrapping_add(expected_value);
         }
         it.stream.synchronize().unwrap();
@@ -63,10 +59,7 @@ fn a_call_returns_before_its_stream_or_its_peers_get_there() {
             _ => host.sleep(A_WHILE / 2),
         }
         let start = host.now();
-        let work = it
-            .world
-            .all_reduce(&mut data, DataType::U64, Op::Sum, &it.stream)
-            .unwrap();
+        let work = it.world.all_reduce(&mut data, DataType::U64, Op::Sum, &it.stream).unwrap();
         assert!(host.now() - start < Duration::from_micros(100) && !work.is_done());
         assert_eq!(words_of(&data), [2; 1 << 13]);
         work.wait().unwrap();
@@ -81,9 +74,7 @@ fn other_streams_follow_through_the_buffers_and_a_dropped_buffer_stays() {
         let [ones, mut input, mut output, mut copy] = [1, 0, 0, 0].map(|word| it.words(&[word; 2]));
         keep_busy(&other, A_WHILE);
         other.copy(&mut input, &ones).unwrap();
-        it.world
-            .broadcast((&input, &mut output), 0, &it.stream)
-            .unwrap();
+        it.world.broadcast((&input, &mut output), 0, &it.stream).unwrap();
         drop(input);
         other.copy(&mut copy, &output).unwrap();
         assert_eq!(words_of(&copy), [1; 2]);
@@ -112,9 +103,7 @@ fn an_abort_releases_every_stream() {
         let mut data = it.words(&[1; 8]);
         if rank.index() != 1 {
             for _ in 0..3 {
-                it.world
-                    .all_reduce(&mut data, DataType::U64, Op::Sum, &it.stream)
-                    .unwrap();
+                it.world.all_reduce(&mut data, DataType::U64, Op::Sum, &it.stream).unwrap();
             }
         }
         rank.barrier();
@@ -123,10 +112,7 @@ fn an_abort_releases_every_stream() {
         }
         it.stream.synchronize().unwrap();
         let error = it.world.synchronize().unwrap_err();
-        assert!(
-            matches!(error.cause(), Cause::Fault(Fault::Aborted { rank: 1, .. })),
-            "{error}"
-        );
+        assert!(matches!(error.cause(), Cause::Fault(Fault::Aborted { rank: 1, .. })), "{error}");
         assert!(error.to_string().contains("all_reduce") && error.to_string().contains("NaN"));
         assert_eq!(it.world.barrier(None).unwrap_err().peer(), Some(1));
     });
@@ -138,14 +124,10 @@ fn a_stream_under_capture_is_refused_and_both_work_on() {
         let mut it = Member::join(rank);
         let mut data = it.words(&[1]);
         it.backend.gpu().set_capturing(it.stream.raw(), true);
-        let refused = it
-            .world
-            .all_reduce(&mut data, DataType::U64, Op::Sum, &it.stream);
+        let refused = it.world.all_reduce(&mut data, DataType::U64, Op::Sum, &it.stream);
         assert!(matches!(refused.unwrap_err().cause(), Cause::Capturing));
         it.backend.gpu().set_capturing(it.stream.raw(), false);
-        it.world
-            .all_reduce(&mut data, DataType::U64, Op::Sum, &it.stream)
-            .unwrap();
+        it.world.all_reduce(&mut data, DataType::U64, Op::Sum, &it.stream).unwrap();
         assert_eq!(words_of(&data), [2]);
     });
 }

@@ -27,8 +27,7 @@ fn grace() -> Sim {
 /// What lets the cases run that a healthy machine skips.
 fn cramped() -> Sim {
     let sim = Sim::new(node("a100-hdr")).defect(Defect::NoPeerMemory);
-    sim.defect(Defect::Memlock(64 << 20))
-        .defect(Defect::Bar1(256 << 20))
+    sim.defect(Defect::Memlock(64 << 20)).defect(Defect::Bar1(256 << 20))
 }
 
 /// Runs a case on rank 0, with rank 1 as its second process.
@@ -43,21 +42,12 @@ fn run(sim: &Sim, case: &Case<SimBackend>) -> (conformance::Outcome, Vec<Finding
             rank.send(1, Some(request.to_vec()));
             rank.recv(1)
         };
-        let outcome = case.run(
-            rank.backend(),
-            &Setup {
-                partner: Some(&ask),
-                ..Setup::default()
-            },
-        );
+        let outcome = case.run(rank.backend(), &Setup { partner: Some(&ask), ..Setup::default() });
         rank.send(1, None::<Vec<u8>>);
         Some(outcome)
     });
     let ended = run.results[0].take().flatten();
-    (
-        ended.unwrap_or(conformance::Outcome::failed("it did not end")),
-        run.findings,
-    )
+    (ended.unwrap_or(conformance::Outcome::failed("it did not end")), run.findings)
 }
 
 fn case(name: &str) -> Case<SimBackend> {
@@ -78,56 +68,25 @@ fn every_case_passes_and_the_legal_ones_raise_no_finding(
     for case in cases() {
         let (outcome, findings) = run(&sim, &case);
         let is_skipped = skipped.iter().any(|start| case.name.starts_with(start));
-        if outcome.verdict
-            != if is_skipped {
-                Verdict::Skipped
-            } else {
-                Verdict::Passed
-            }
-        {
-            wrong.push(format!(
-                "{} {}: {:#?}",
-                case.name, outcome.verdict, outcome.reasons
-            ));
+        if outcome.verdict != if is_skipped { Verdict::Skipped } else { Verdict::Passed } {
+            wrong.push(format!("{} {}: {:#?}", case.name, outcome.verdict, outcome.reasons));
         }
         if case.conduct == Conduct::Legal {
-            wrong.extend(
-                findings
-                    .iter()
-                    .map(|finding| format!("{}: {finding}", case.name)),
-            );
+            wrong.extend(findings.iter().map(|finding| format!("{}: {finding}", case.name)));
         }
     }
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
 
 #[rstest]
-#[case(
-    "a_sender_that_is_ahead_exhausts_its_retries",
-    FindingKind::PsnMismatch
-)]
+#[case("a_sender_that_is_ahead_exhausts_its_retries", FindingKind::PsnMismatch)]
 #[case("unequal_mtus_break_only_long_writes", FindingKind::MtuMismatch)]
-#[case(
-    "unsignaled_requests_keep_their_slots_on_mlx5",
-    FindingKind::UnsignaledOverflow
-)]
-#[case(
-    "a_receive_that_is_too_small_fails_both_sides",
-    FindingKind::FailedRequest
-)]
-#[case(
-    "an_overfilled_completion_queue_raises_an_event",
-    FindingKind::CqOverrun
-)]
-#[case(
-    "a_refused_write_with_immediate_fails_its_receive",
-    FindingKind::StaleKey
-)]
+#[case("unsignaled_requests_keep_their_slots_on_mlx5", FindingKind::UnsignaledOverflow)]
+#[case("a_receive_that_is_too_small_fails_both_sides", FindingKind::FailedRequest)]
+#[case("an_overfilled_completion_queue_raises_an_event", FindingKind::CqOverrun)]
+#[case("a_refused_write_with_immediate_fails_its_receive", FindingKind::StaleKey)]
 #[case("a_short_atomic_buffer_is_refused_or_overrun", FindingKind::AtomicSize)]
-#[case(
-    "a_region_keeps_the_pages_of_freed_memory",
-    FindingKind::StaleRegistration
-)]
+#[case("a_region_keeps_the_pages_of_freed_memory", FindingKind::StaleRegistration)]
 #[case("a_small_overrun_does_not_fault", FindingKind::OutOfBounds)]
 #[case("parents_refuse_destruction", FindingKind::ResourceBusy)]
 #[case("an_unrecorded_event_is_empty", FindingKind::WaitOnUnrecordedEvent)]
@@ -137,10 +96,7 @@ fn the_checker_names_the_mistake(
     #[values(hopper(), soft_roce())] sim: Sim,
 ) {
     let (_, findings) = run(&sim, &case(name));
-    assert!(
-        findings.iter().any(|finding| finding.kind == kind),
-        "{findings:#?}"
-    );
+    assert!(findings.iter().any(|finding| finding.kind == kind), "{findings:#?}");
 }
 
 #[test]
@@ -154,13 +110,7 @@ fn a_machine_that_breaks_a_rule_fails_its_case() {
 
 #[test]
 fn a_missing_device_skips_with_the_reason() {
-    let (outcome, _) = run(
-        &hopper().defect(Defect::NoVerbsLibrary),
-        &case("sizes_are_rounded_up"),
-    );
+    let (outcome, _) = run(&hopper().defect(Defect::NoVerbsLibrary), &case("sizes_are_rounded_up"));
     assert_eq!(outcome.verdict, Verdict::Skipped);
-    assert!(
-        outcome.reasons[0].contains("libibverbs.so.1"),
-        "{outcome:?}"
-    );
+    assert!(outcome.reasons[0].contains("libibverbs.so.1"), "{outcome:?}");
 }

@@ -43,10 +43,7 @@ fn between_nodes(fabric: &mut Fabric, pairs: &[(usize, usize)]) -> Vec<f64> {
 fn an_incast_splits_the_receivers_port(#[values(1, 2, 7, 40)] senders: usize) {
     let mut fabric = Fabric::new(&h100(41));
     let pairs: Vec<_> = (1..=senders).map(|from| (from, 0)).collect();
-    assert_close(
-        &between_nodes(&mut fabric, &pairs),
-        &vec![NDR / senders as f64; senders],
-    );
+    assert_close(&between_nodes(&mut fabric, &pairs), &vec![NDR / senders as f64; senders]);
 }
 
 #[test]
@@ -79,11 +76,7 @@ fn only_gdr_keeps_two_nics_off_their_switchs_uplink(
     #[case] each: f64,
 ) {
     let mut fabric = Fabric::new(&at_line_rate("a100-hdr"));
-    let end = |node, nic| Endpoint {
-        node,
-        nic,
-        place: place(nic),
-    };
+    let end = |node, nic| Endpoint { node, nic, place: place(nic) };
     let routes = [0, 1].map(|nic| fabric.network_route(end(0, nic), end(1, nic), 0));
     assert_close(&rates(&mut fabric, &routes), &[each; 2]);
 }
@@ -116,11 +109,7 @@ fn two_hashed_flows_collide_on_one_of_four_spines_a_quarter_of_the_time() {
     let collides = |&hash: &u32| {
         let mut fabric = Fabric::new(&tree(1.0, Routing::Ecmp));
         let routes = [0, 1].map(|at| {
-            fabric.network_route(
-                beside_gpu(at, 0),
-                beside_gpu(at + 4, 0),
-                2 * hash + at as u32,
-            )
+            fabric.network_route(beside_gpu(at, 0), beside_gpu(at + 4, 0), 2 * hash + at as u32)
         });
         rates(&mut fabric, &routes)[0] < 0.6 * NDR
     };
@@ -143,11 +132,7 @@ fn crossing_rails_costs_two_more_switches() {
 #[case::written(Place::Host { near_gpu: 0 }, Place::Gpu(0), NDR)]
 fn only_reads_of_gpu_memory_are_capped(#[case] from: Place, #[case] to: Place, #[case] rate: f64) {
     let mut fabric = Fabric::new(&h100(2).with_pcie(|pcie| pcie.gdr_read_efficiency = 0.5));
-    let [from, to] = [(0, from), (1, to)].map(|(node, place)| Endpoint {
-        node,
-        nic: 0,
-        place,
-    });
+    let [from, to] = [(0, from), (1, to)].map(|(node, place)| Endpoint { node, nic: 0, place });
     let route = fabric.network_route(from, to, 0);
     assert_close(&rates(&mut fabric, &[route]), &[rate]);
 }
@@ -157,15 +142,7 @@ fn gdr_across_sockets_is_capped_and_host_memory_is_not() {
     let cluster = at_line_rate("a100-hdr");
     let mut fabric = Fabric::new(&cluster);
     let routes = [Place::Gpu(7), Place::Host { near_gpu: 7 }].map(|place| {
-        fabric.network_route(
-            Endpoint {
-                node: 0,
-                nic: 0,
-                place,
-            },
-            beside_gpu(1, 0),
-            0,
-        )
+        fabric.network_route(Endpoint { node: 0, nic: 0, place }, beside_gpu(1, 0), 0)
     });
     let (name, rate) = fabric.bottleneck(routes[0]);
     assert_eq!(name, "GDR across sockets from NUMA node 3 on node 0");
@@ -181,10 +158,7 @@ fn gdr_across_sockets_is_capped_and_host_memory_is_not() {
 #[case::node(Part::Node, HDR / 4.0)]
 fn a_slow_part_slows_only_what_crosses_it(#[case] part: Part, #[case] expected: f64) {
     let mut fabric = Fabric::new(&at_line_rate("a100-hdr").nodes(4).slow(1, part, 0.25));
-    assert_close(
-        &between_nodes(&mut fabric, &[(0, 1), (2, 3)]),
-        &[expected, HDR],
-    );
+    assert_close(&between_nodes(&mut fabric, &[(0, 1), (2, 3)]), &[expected, HDR]);
 }
 
 #[test]

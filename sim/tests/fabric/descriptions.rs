@@ -54,10 +54,7 @@ fn skeleton(gpus: usize, switch_speed: &str) -> String {
 #[track_caller]
 fn assert_assumes(cluster: &Cluster, words: &str) {
     let assumptions = cluster.assumptions();
-    assert!(
-        assumptions.iter().any(|at| at.contains(words)),
-        "{assumptions:#?}"
-    );
+    assert!(assumptions.iter().any(|at| at.contains(words)), "{assumptions:#?}");
 }
 
 #[rstest]
@@ -73,10 +70,7 @@ fn a_preset_is_what_its_name_says(
 ) {
     let cluster = Cluster::load(name).unwrap();
     assert_eq!((cluster.name(), cluster.node_count()), (name, 2));
-    assert_eq!(
-        (cluster.ranks_per_node(), cluster.topology().nics().len()),
-        (gpus, nics)
-    );
+    assert_eq!((cluster.ranks_per_node(), cluster.topology().nics().len()), (gpus, nics));
     assert_eq!(cluster.nic_gbit_per_s(0), gbit_per_s);
     assert_eq!(cluster.topology().gpu_nic_path(0, 0), PathType::Pix);
     assert_eq!(cluster.gpu().writes_ordering, 0);
@@ -103,9 +97,7 @@ fn an_impossible_layout_is_refused(
     #[case] gpus: Option<usize>,
     #[case] reason: &str,
 ) {
-    let error = Cluster::preset("h100-ndr")
-        .with_layout(nodes, gpus)
-        .unwrap_err();
+    let error = Cluster::preset("h100-ndr").with_layout(nodes, gpus).unwrap_err();
     assert!(error.to_string().contains(reason), "{error}");
 }
 
@@ -116,10 +108,7 @@ fn a_description_changes_only_what_it_names(#[case] text: String) {
     let cluster = Cluster::parse("ours", &text).unwrap();
     assert_eq!((cluster.name(), cluster.rank_count()), ("ours", 32));
     assert_eq!(cluster.topology().gpus().len(), 4);
-    assert_eq!(
-        (cluster.nic().link_layer, cluster.nic().post),
-        (LinkLayer::Ethernet, 250_500)
-    );
+    assert_eq!((cluster.nic().link_layer, cluster.nic().post), (LinkLayer::Ethernet, 250_500));
     assert_eq!(cluster.network().kind, FabricKind::FatTree);
     assert_eq!(cluster.gpu(), Cluster::preset("a100-hdr").gpu());
     assert!(cluster.is_nic_dead(3, 1) && !cluster.is_nic_dead(3, 0) && !cluster.is_node_dead(5));
@@ -139,40 +128,20 @@ fn a_cluster_survives_being_written_and_read(#[case] cluster: Cluster) {
 }
 
 #[rstest]
-#[case(
-    "format = 1",
-    "format = 2",
-    "line 1: this release reads descriptions up to format 1"
-)]
+#[case("format = 1", "format = 2", "line 1: this release reads descriptions up to format 1")]
 #[case("format = 1", "", "line 1: a description starts with `format = 1`")]
 #[case("a100-hdr", "a100", "line 2: no preset is named `a100`")]
 #[case("nodes = 16", "nodes = 0", "line 3: ours can have 1 to 65536 nodes")]
 #[case("nodes = 16", "node = 16", "line 3: unknown field `node`")]
 #[case("gpus = 4", "gpus = 1", "line 4: ours can have 1 to 1 GPUs per node")]
-#[case(
-    "gpus = 4",
-    "gpus = 2.5",
-    "line 7: machine.gpus must be a whole number"
-)]
-#[case(
-    "Ethernet",
-    "token ring",
-    "line 11: nic.link_layer must be one of \"infiniband\""
-)]
+#[case("gpus = 4", "gpus = 2.5", "line 7: machine.gpus must be a whole number")]
+#[case("Ethernet", "token ring", "line 11: nic.link_layer must be one of \"infiniband\"")]
 #[case("= 100\n", "= nan\n", "line 12: nic.gbit_per_s must be a number")]
-#[case(
-    "post_ns",
-    "post_us",
-    "line 13: [nic] has no key `post_us`: its keys are family"
-)]
+#[case("post_ns", "post_us", "line 13: [nic] has no key `post_us`: its keys are family")]
 #[case("250.5", "-1", "line 13: nic.post_ns must be a number from 0")]
 #[case("[network]", "[network", "line 15: ")]
 #[case("nic = 1", "nic = 2", "line 19: there is no NIC 2")]
-#[case(
-    "share = 0.5",
-    "share = 50",
-    "line 24: the share of the rate must be from 0 to 1"
-)]
+#[case("share = 0.5", "share = 50", "line 24: the share of the rate must be from 0 to 1")]
 #[case("share = 0.5", "", "line 24: a fault needs either")]
 fn a_broken_description_is_refused_with_its_line(
     #[case] good: &str,
@@ -198,15 +167,10 @@ fn a_description_finds_its_topology_file_beside_it() {
     let path = folder.path().join("ours.toml");
     std::fs::write(&path, "format = 1\ntopology_file = \"smi.txt\"").unwrap();
     let error = Cluster::load(&path).unwrap_err().to_string();
-    assert!(
-        error.contains("ours.toml: line 2: ") && error.contains("smi.txt"),
-        "{error}"
-    );
+    assert!(error.contains("ours.toml: line 2: ") && error.contains("smi.txt"), "{error}");
 
-    let utf16 = format!("\u{feff}{TWO_GPUS}")
-        .encode_utf16()
-        .flat_map(u16::to_le_bytes)
-        .collect::<Vec<_>>();
+    let utf16 =
+        format!("\u{feff}{TWO_GPUS}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
     std::fs::write(folder.path().join("smi.txt"), utf16).unwrap();
     assert_eq!(Cluster::load(&path).unwrap().topology().nvlinks(0, 1), 12);
 }
@@ -214,10 +178,7 @@ fn a_description_finds_its_topology_file_beside_it() {
 #[test]
 fn a_skeleton_gets_the_nvlink_and_nics_of_the_nearest_preset() {
     let cluster = Cluster::parse("skeleton", &skeleton(8, "16 GT/s")).unwrap();
-    assert_eq!(
-        (cluster.topology().nvlinks(0, 7), cluster.nic_gbit_per_s(7)),
-        (12, 200.0)
-    );
+    assert_eq!((cluster.topology().nvlinks(0, 7), cluster.nic_gbit_per_s(7)), (12, 200.0));
     assert_assumes(&cluster, "a100-hdr, the nearest preset");
     assert_assumes(&cluster, "12 links to NVSwitches");
     assert_assumes(&cluster, "200 Gb/s");
@@ -234,10 +195,7 @@ fn only_a_plausible_link_speed_is_a_limit(#[case] speed: &str, #[case] bottlenec
 
 #[rstest]
 #[case(TWO_GPUS, "shows no NIC")]
-#[case(
-    "<system><cpu numaid='0'><pci busid='0000:00:16.0'/></cpu></system>",
-    "shows no GPU"
-)]
+#[case("<system><cpu numaid='0'><pci busid='0000:00:16.0'/></cpu></system>", "shows no GPU")]
 fn a_missing_kind_of_device_is_assumed_and_said(#[case] text: &str, #[case] said: &str) {
     let cluster = Cluster::parse("partial", text).unwrap();
     assert_assumes(&cluster, said);

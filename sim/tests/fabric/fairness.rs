@@ -78,16 +78,11 @@ fn naive(senders: &[Sender], shares: &[f64], events: &[(Picos, Event)]) -> Vec<V
     while !left.is_empty() || events.peek().is_some() {
         let routes: Vec<_> = left.keys().map(|&at| links(&senders[at])).collect();
         let rates = naive_rates(&routes, &ports);
-        let ends = left
-            .iter()
-            .zip(&rates)
-            .map(|((&at, bytes), rate)| (now + bytes / rate, at));
+        let ends = left.iter().zip(&rates).map(|((&at, bytes), rate)| (now + bytes / rate, at));
         let end = ends.min_by(|a, b| a.0.total_cmp(&b.0));
         let event = events.next_if(|event| end.is_none_or(|end| (event.0 as f64) < end.0));
         let next = event.map_or_else(|| end.unwrap().0, |event| event.0 as f64);
-        left.values_mut()
-            .zip(rates)
-            .for_each(|(bytes, rate)| *bytes -= rate * (next - now));
+        left.values_mut().zip(rates).for_each(|(bytes, rate)| *bytes -= rate * (next - now));
         now = next;
         match event.map(|event| event.1) {
             Some(Event::Start(at)) => _ = left.insert(at, senders[at].messages[0] as f64),
@@ -97,12 +92,7 @@ fn naive(senders: &[Sender], shares: &[f64], events: &[(Picos, Event)]) -> Vec<V
                 let at = end.unwrap().1;
                 finishes[at].push(now);
                 left.remove(&at);
-                left.extend(
-                    senders[at]
-                        .messages
-                        .get(finishes[at].len())
-                        .map(|&n| (at, n as f64)),
-                );
+                left.extend(senders[at].messages.get(finishes[at].len()).map(|&n| (at, n as f64)));
             }
         }
     }
@@ -126,27 +116,20 @@ fn simulated(senders: &[Sender], shares: &[f64], events: &[(Picos, Event)]) -> V
     }
     let mut fabric = Fabric::new(&cluster);
     let send = |fabric: &mut Fabric, now, at: usize, message: usize| {
-        let Sender {
-            from, to, messages, ..
-        } = &senders[at];
+        let Sender { from, to, messages, .. } = &senders[at];
         let route = fabric.network_route(beside_gpu(*from, 0), beside_gpu(*to, 0), 0);
-        messages
-            .get(message)
-            .map(|&bytes| fabric.start(now, route, bytes, at as u64))
+        messages.get(message).map(|&bytes| fabric.start(now, route, bytes, at as u64))
     };
     let mut finishes = vec![Vec::new(); senders.len()];
     let mut flows = vec![None; senders.len()];
     let mut events = events.iter().peekable();
     loop {
         let due = fabric.next_finish();
-        match (
-            events.next_if(|event| due.is_none_or(|due| event.0 < due)),
-            due,
-        ) {
+        match (events.next_if(|event| due.is_none_or(|due| event.0 < due)), due) {
             (Some(&(now, Event::Start(at))), _) => flows[at] = send(&mut fabric, now, at, 0),
-            (Some(&(now, Event::Cancel(at))), _) => flows[at]
-                .into_iter()
-                .for_each(|flow| fabric.cancel(now, flow)),
+            (Some(&(now, Event::Cancel(at))), _) => {
+                flows[at].into_iter().for_each(|flow| fabric.cancel(now, flow))
+            }
             (Some(&(now, Event::Rate(node, factor))), _) => {
                 fabric.set_nic_rate(now, node, 0, factor)
             }

@@ -8,11 +8,7 @@ use gdrkit_sim::fabric::{Endpoint, Fabric, Picos, Place, RouteId};
 
 /// GPU `gpu` of `node`, through the NIC of the same index.
 fn beside_gpu(node: usize, gpu: usize) -> Endpoint {
-    Endpoint {
-        node,
-        nic: gpu,
-        place: Place::Gpu(gpu),
-    }
+    Endpoint { node, nic: gpu, place: Place::Gpu(gpu) }
 }
 
 /// Pops every flow that finishes by `deadline`, as (token, time).

@@ -56,10 +56,7 @@ fn c21_ranks_that_only_receive_get_an_error_when_the_sender_is_lost(#[case] faul
         assert!(host.now() - start < TIMEOUT + Duration::from_secs(2));
         assert!(error.to_string().contains("rank 0"), "{error}");
     });
-    assert!(
-        outcome.passed() && outcome.results[1..].iter().all(Option::is_some),
-        "{outcome}"
-    );
+    assert!(outcome.passed() && outcome.results[1..].iter().all(Option::is_some), "{outcome}");
 }
 
 #[test]
@@ -86,27 +83,15 @@ fn c22_ranks_that_disagree_all_learn_how(
     #[values(0, 3)] odd: usize,
 ) {
     four_nodes().explore(0..3, |rank| {
-        let (count, data_type) = if rank.index() == odd {
-            (count, data_type)
-        } else {
-            (1022, Some(DataType::I32))
-        };
+        let (count, data_type) =
+            if rank.index() == odd { (count, data_type) } else { (1022, Some(DataType::I32)) };
         let error = call(rank, &mut world(rank), count, data_type).unwrap_err();
-        let Cause::Fault(Blame::Mismatch {
-            sequence,
-            field,
-            ranks,
-            values,
-        }) = error.cause()
-        else {
+        let Cause::Fault(Blame::Mismatch { sequence, field, ranks, values }) = error.cause() else {
             panic!("{error}");
         };
         assert_eq!((*sequence, field.as_str()), (1, differing));
         assert!(ranks.contains(&odd));
-        assert_eq!(
-            *values,
-            ranks.map(|it| odd_and_usual[usize::from(it != odd)])
-        );
+        assert_eq!(*values, ranks.map(|it| odd_and_usual[usize::from(it != odd)]));
     });
 }
 
@@ -114,13 +99,8 @@ fn c22_ranks_that_disagree_all_learn_how(
 fn c22_twin_the_same_call_far_apart_in_time_is_right() {
     let sums = four_nodes().run(|rank| {
         let mut world = world(rank);
-        rank.backend()
-            .host()
-            .sleep(Duration::from_secs(5) * rank.index() as u32);
+        rank.backend().host().sleep(Duration::from_secs(5) * rank.index() as u32);
         call(rank, &mut world, 1022, Some(DataType::I32)).unwrap()
     });
-    assert!(
-        sums.iter()
-            .all(|sum| *sum == 10u32.to_le_bytes().repeat(1022))
-    );
+    assert!(sums.iter().all(|sum| *sum == 10u32.to_le_bytes().repeat(1022)));
 }

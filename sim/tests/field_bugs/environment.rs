@@ -21,23 +21,14 @@ fn registration_is_refused(
     let register = |sim: Sim| {
         sim.run(|rank| {
             let lab = Lab::new(rank);
-            let span = if on_gpu {
-                lab.gpu.alloc(0, 512 << 20)
-            } else {
-                lab.gpu.alloc_pinned(64 << 20)
-            };
-            unsafe {
-                lab.verbs
-                    .register(&lab.domain, lab.own(span.unwrap()), Access::empty())
-            }
-            .err()
+            let span =
+                if on_gpu { lab.gpu.alloc(0, 512 << 20) } else { lab.gpu.alloc_pinned(64 << 20) };
+            unsafe { lab.verbs.register(&lab.domain, lab.own(span.unwrap()), Access::empty()) }
+                .err()
         })
     };
     let error = register(one().defect(defect)).remove(0).unwrap();
-    assert!(
-        error.is(errno) && error.to_string().contains(why),
-        "{error}"
-    );
+    assert!(error.is(errno) && error.to_string().contains(why), "{error}");
     assert_eq!(register(one()), [None]);
 }
 
@@ -90,38 +81,23 @@ fn write_with_gid(sim: Sim, index: usize) -> Result<(), String> {
 fn e05_wrong_gid_index() {
     let routed =
         Sim::new(Cluster::preset("pcie-roce").gpus_per_node(1)).defect(Defect::RoutedEthernet);
-    assert!(
-        write_with_gid(routed.clone(), 1)
-            .unwrap_err()
-            .contains("ETIMEDOUT")
-    );
-    assert!(
-        write_with_gid(routed.clone(), 2)
-            .unwrap_err()
-            .contains("RETRY_EXC_ERR")
-    );
+    assert!(write_with_gid(routed.clone(), 1).unwrap_err().contains("ETIMEDOUT"));
+    assert!(write_with_gid(routed.clone(), 2).unwrap_err().contains("RETRY_EXC_ERR"));
     assert_eq!(write_with_gid(routed, 3), Ok(()));
 }
 
 #[test]
 fn e06_mtu_differs_between_peers() {
-    let sim = two().defect(Defect::PortMtu {
-        node: 1,
-        mtu_bytes: 1024,
-    });
+    let sim = two().defect(Defect::PortMtu { node: 1, mtu_bytes: 1024 });
     let finding = caught(sim.clone(), FindingKind::MtuMismatch, |lab| {
         let mtu = lab.verbs.query_port(&lab.device, 1).unwrap().mtu_bytes;
         let (qp, x) = (
-            lab.connect_with(lab.new_qp(&lab.cq, 4), |receive, _| {
-                receive.mtu_bytes = Some(mtu)
-            }),
+            lab.connect_with(lab.new_qp(&lab.cq, 4), |receive, _| receive.mtu_bytes = Some(mtu)),
             lab.on_host(8192),
         );
         let target = lab.swap(x.remote());
         if lab.is_a() {
-            [512, 8192]
-                .into_iter()
-                .for_each(|len| lab.write(&qp, x.part(0, len), target));
+            [512, 8192].into_iter().for_each(|len| lab.write(&qp, x.part(0, len), target));
             assert_eq!(
                 [lab.next().err(), lab.next().err()],
                 [None, Some(Status::RemoteInvalidRequest)]
@@ -136,10 +112,7 @@ fn e06_mtu_differs_between_peers() {
 fn e08_infiniband_and_roce_are_paired() {
     let mixed = two().defect(Defect::EthernetPort { node: 1, nic: 0 });
     assert!(write_with_gid(mixed.clone(), 3).is_err());
-    assert_eq!(
-        write_with_gid(mixed.defect(Defect::EthernetPort { node: 0, nic: 0 }), 3),
-        Ok(())
-    );
+    assert_eq!(write_with_gid(mixed.defect(Defect::EthernetPort { node: 0, nic: 0 }), 3), Ok(()));
 }
 
 #[rstest]
@@ -149,19 +122,12 @@ fn e08_infiniband_and_roce_are_paired() {
 fn e09_host_name_is_not_identity(#[case] sim: Sim, #[case] shares: bool) {
     sim.run(|rank| {
         let lab = Lab::new(rank);
-        let (own, (_export, handle)) = (
-            lab.host.identity(),
-            lab.gpu.export(lab.on_gpu(LEN).span.ptr).unwrap(),
-        );
+        let (own, (_export, handle)) =
+            (lab.host.identity(), lab.gpu.export(lab.on_gpu(LEN).span.ptr).unwrap());
         let (far, handle) = lab.swap((own.clone(), handle));
-        assert_eq!(
-            (own.host_name == far.host_name, own.can_share_memory(&far)),
-            (true, shares)
-        );
-        let imported = lab
-            .gpu
-            .import(0, &handle)
-            .and_then(|span| unsafe { lab.gpu.close_import(span.ptr) });
+        assert_eq!((own.host_name == far.host_name, own.can_share_memory(&far)), (true, shares));
+        let imported =
+            lab.gpu.import(0, &handle).and_then(|span| unsafe { lab.gpu.close_import(span.ptr) });
         assert_eq!(imported.is_ok(), shares);
         lab.swap(());
     });
@@ -178,17 +144,7 @@ fn the_kernel_lists_nics_that_cannot_be_used(
 ) {
     one().defect(defect).run(|rank| {
         let (verbs, facts) = (rank.backend().verbs(), rank.backend().host().facts());
-        assert_eq!(
-            (facts.nics.len(), verbs.device_names().unwrap().len()),
-            (8, listed)
-        );
-        assert_eq!(
-            facts
-                .nics
-                .iter()
-                .filter(|nic| verbs.open(&nic.name).is_ok())
-                .count(),
-            opened
-        );
+        assert_eq!((facts.nics.len(), verbs.device_names().unwrap().len()), (8, listed));
+        assert_eq!(facts.nics.iter().filter(|nic| verbs.open(&nic.name).is_ok()).count(), opened);
     });
 }

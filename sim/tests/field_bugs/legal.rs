@@ -21,14 +21,9 @@ fn l01_launch_after_a_completion_also_from_another_thread(#[values(false, true)]
         let (backend, out) = (lab.rank.backend().clone(), lab.on_host(LEN).span);
         let (arrived, arrivals) = gdrkit::sync::queue(lab.host);
         let consumer = lab.host.spawn("consumer", move || {
-            let stream = backend
-                .gpu()
-                .create_stream(0, StreamKind::NonBlocking)
-                .unwrap();
+            let stream = backend.gpu().create_stream(0, StreamKind::NonBlocking).unwrap();
             unsafe {
-                backend
-                    .gpu()
-                    .copy_async(&stream, out.ptr, arrivals.recv(Time::NEVER).unwrap())
+                backend.gpu().copy_async(&stream, out.ptr, arrivals.recv(Time::NEVER).unwrap())
             }
             .unwrap();
             backend.gpu().synchronize_stream(&stream).unwrap();
@@ -54,9 +49,7 @@ fn l02_post_after_a_query_or_from_a_host_function() {
         let qp = Arc::new(lab.new_qp(&lab.cq, 4));
         lab.bring_up(&qp, (lab.address(), lab.verbs.qp_number(&qp)), |_, _| ());
         lab.launch_fill(&stream, x.span, 1);
-        lab.host.poll_until(Time::NEVER, || {
-            lab.gpu.query_stream(&stream).unwrap().then_some(())
-        });
+        lab.host.poll_until(Time::NEVER, || lab.gpu.query_stream(&stream).unwrap().then_some(()));
         lab.write(&qp, x, out.remote());
         lab.complete(1);
 
@@ -67,11 +60,7 @@ fn l02_post_after_a_query_or_from_a_host_function() {
                 .verbs()
                 .post_send(
                     &shared,
-                    &[SendRequest::signaled(
-                        0,
-                        Operation::Write(out.remote()),
-                        &[x.sge()],
-                    )],
+                    &[SendRequest::signaled(0, Operation::Write(out.remote()), &[x.sge()])],
                 )
                 .unwrap();
         };
@@ -86,12 +75,7 @@ fn l03_reuse_after_a_later_completion_or_an_inline_post() {
     silent(one(), |lab| {
         let (qp, x, out) = (lab.loopback(), lab.on_host(192), lab.on_host(192));
         lab.fill(x.span, 1);
-        lab.post(
-            &qp,
-            Operation::Write(out.remote()),
-            x.part(0, 64),
-            SendFlags::INLINE,
-        );
+        lab.post(&qp, Operation::Write(out.remote()), x.part(0, 64), SendFlags::INLINE);
         lab.fill(x.span.slice(0, 64), 2);
         lab.post(
             &qp,
@@ -146,12 +130,7 @@ fn l05_order_within_one_queue_pair() {
         lab.fill(x.span, 5);
         lab.write(&qp, x, far.remote());
         lab.read(&qp, back, far.remote());
-        lab.post(
-            &qp,
-            Operation::Write(onward.remote()),
-            back,
-            SendFlags::FENCE,
-        );
+        lab.post(&qp, Operation::Write(onward.remote()), back, SendFlags::FENCE);
         lab.post(&qp, Operation::Write(far.remote()), x, SendFlags::SIGNALED);
         lab.complete(3);
         assert!(lab.holds(onward.span, 5));
@@ -169,10 +148,7 @@ fn l06_concurrent_readers_disjoint_writers_and_atomics() {
             lab.write(qp, shared, out.remote().offset(7 * index));
             lab.post(
                 qp,
-                Operation::FetchAdd {
-                    word: words.remote(),
-                    add: 1,
-                },
+                Operation::FetchAdd { word: words.remote(), add: 1 },
                 words.part(8 + 8 * index, 8),
                 SendFlags::SIGNALED,
             );
@@ -189,9 +165,7 @@ fn l06_concurrent_readers_disjoint_writers_and_atomics() {
 fn l07_early_and_late_receives_and_empty_operations() {
     silent(one(), |lab| {
         let (qp, x) = (lab.new_qp(&lab.cq, 8), lab.on_host(24));
-        lab.verbs
-            .modify_qp(&qp, &QpAttributes::to_init(1, Access::ALL_RIGHTS))
-            .unwrap();
+        lab.verbs.modify_qp(&qp, &QpAttributes::to_init(1, Access::ALL_RIGHTS)).unwrap();
         lab.receive(&qp, &[x.part(0, 8).sge()]);
         lab.bring_up(&qp, (lab.address(), lab.verbs.qp_number(&qp)), |_, send| {
             send.rnr_retry = Some(6)
@@ -200,8 +174,7 @@ fn l07_early_and_late_receives_and_empty_operations() {
         lab.host.sleep(SLOW);
         lab.receive(&qp, &[x.part(8, 8).sge()]);
         for operation in [Operation::Write, Operation::Read] {
-            lab.try_post(&qp, operation(Remote::default()), &[], SendFlags::SIGNALED)
-                .unwrap();
+            lab.try_post(&qp, operation(Remote::default()), &[], SendFlags::SIGNALED).unwrap();
         }
         lab.complete(6);
     });
@@ -210,12 +183,8 @@ fn l07_early_and_late_receives_and_empty_operations() {
 #[test]
 fn l08_overlapping_regions_and_padding() {
     silent(one(), |lab| {
-        let (qp, stream, padded, out) = (
-            lab.loopback(),
-            lab.stream(),
-            lab.on_gpu(2 * LEN),
-            lab.on_gpu(2 * LEN),
-        );
+        let (qp, stream, padded, out) =
+            (lab.loopback(), lab.stream(), lab.on_gpu(2 * LEN), lab.on_gpu(2 * LEN));
         let again = lab.expose(padded.span, Access::empty());
         lab.launch_fill(&stream, padded.span.slice(0, 100), 8);
         lab.sync(&stream);
@@ -235,9 +204,7 @@ fn l09_teardown_with_work_posted(#[values(false, true)] drains: bool) {
         lab.receive(&qp, &[x.part(0, LEN).sge()]);
         lab.write(&qp, x.part(LEN, LEN), x.remote().offset(2 * LEN));
         if drains {
-            lab.verbs
-                .modify_qp(&qp, &QpAttributes::to_state(QpState::Error))
-                .unwrap();
+            lab.verbs.modify_qp(&qp, &QpAttributes::to_state(QpState::Error)).unwrap();
             assert!([lab.next(), lab.next()].contains(&Err(Status::Flushed)));
         }
         let _kept = drains.then_some(qp);
@@ -303,20 +270,12 @@ fn l12_a_flush_or_a_gpu_that_needs_none(#[case] writes_ordering: u32, #[case] fl
 fn l13_pool_memory_on_one_stream_and_a_released_mapping() {
     silent(one(), |lab| unsafe {
         let (stream, range) = (lab.stream(), lab.gpu.reserve(2 << 20).unwrap());
-        lab.gpu
-            .map(range.ptr, &lab.gpu.create_physical(0, range.len).unwrap())
-            .unwrap();
+        lab.gpu.map(range.ptr, &lab.gpu.create_physical(0, range.len).unwrap()).unwrap();
         lab.gpu.set_access(range, 0).unwrap();
         for round in 1..4 {
             let pooled = lab.gpu.alloc_async(&stream, LEN).unwrap();
             lab.launch_fill(&stream, pooled, round);
-            lab.run(
-                &stream,
-                Kernel::Copy {
-                    target: range.ptr,
-                    source: pooled,
-                },
-            );
+            lab.run(&stream, Kernel::Copy { target: range.ptr, source: pooled });
             lab.gpu.free_async(&stream, pooled.ptr).unwrap();
         }
         lab.sync(&stream);

@@ -35,16 +35,11 @@ fn send_through_a_cache(lab: &Lab, drops_entry_on_free: bool) {
 
 #[test]
 fn c08_stale_registration_over_a_reused_address() {
-    let finding = caught(two(), FindingKind::StaleRegistration, |lab| {
-        send_through_a_cache(lab, false)
-    });
+    let finding =
+        caught(two(), FindingKind::StaleRegistration, |lab| send_through_a_cache(lab, false));
     says(
         &finding,
-        &[
-            "the region was registered",
-            "its memory was freed",
-            "a new allocation took the address",
-        ],
+        &["the region was registered", "its memory was freed", "a new allocation took the address"],
     );
 }
 
@@ -83,17 +78,10 @@ fn abort_a_request(lab: &Lab, confirms: Confirms) {
 fn c09_abort_releases_pages_that_a_peer_writes(
     #[values(Confirms::Nothing, Confirms::TheNotice)] confirms: Confirms,
 ) {
-    let finding = caught(two(), FindingKind::DataRace, |lab| {
-        abort_a_request(lab, confirms)
-    });
+    let finding = caught(two(), FindingKind::DataRace, |lab| abort_a_request(lab, confirms));
     says(
         &finding,
-        &[
-            "an RDMA write",
-            "of request 1 was made",
-            "it was released",
-            "of request 2 was made",
-        ],
+        &["an RDMA write", "of request 1 was made", "it was released", "of request 2 was made"],
     );
 }
 
@@ -104,29 +92,20 @@ fn c09_twin() {
 
 fn outlive_a_scope(lab: &Lab, copies_out: bool) {
     let (arena, kept, stream) = (lab.on_gpu(LEN).span, lab.on_gpu(LEN).span, lab.stream());
-    let x = lab
-        .host
-        .begin_block(arena, &Arc::from("workspace `train`, cycle 1"));
+    let x = lab.host.begin_block(arena, &Arc::from("workspace `train`, cycle 1"));
     lab.launch_fill(&stream, x, 1);
     lab.copy(&stream, kept, x);
     lab.sync(&stream);
     lab.host.end_block(x);
-    let y = lab
-        .host
-        .begin_block(arena, &Arc::from("workspace `train`, cycle 2"));
+    let y = lab.host.begin_block(arena, &Arc::from("workspace `train`, cycle 2"));
     lab.launch_fill(&stream, y, 2);
     lab.launch_read(&stream, if copies_out { kept } else { x });
 }
 
 #[test]
 fn c10_workspace_buffer_used_after_its_scope() {
-    let finding = caught(one(), FindingKind::UseAfterScope, |lab| {
-        outlive_a_scope(lab, false)
-    });
-    says(
-        &finding,
-        &["consume", "`train`, cycle 1", "it was released", "cycle 2"],
-    );
+    let finding = caught(one(), FindingKind::UseAfterScope, |lab| outlive_a_scope(lab, false));
+    says(&finding, &["consume", "`train`, cycle 1", "it was released", "cycle 2"]);
 }
 
 #[test]
@@ -136,24 +115,14 @@ fn c10_twin() {
 
 /// Registers and sends slices of a large pool, and returns the first refusal.
 fn register_slices(lab: &Lab, slices: u64, deregisters: bool) -> Option<String> {
-    let (qp, pool, target) = (
-        lab.loopback(),
-        lab.own(lab.gpu.alloc(0, 1 << 30).unwrap()),
-        lab.on_host(16 << 20),
-    );
+    let (qp, pool, target) =
+        (lab.loopback(), lab.own(lab.gpu.alloc(0, 1 << 30).unwrap()), lab.on_host(16 << 20));
     for slice in (0..slices).map(|index| pool.slice(index << 24, 1 << 24)) {
         let region = match unsafe { lab.verbs.register(&lab.domain, slice, Access::LOCAL_WRITE) } {
             Ok(region) => region,
             Err(error) => return Some(error.to_string()),
         };
-        lab.write(
-            &qp,
-            Mem {
-                span: slice,
-                keys: lab.verbs.keys(&region),
-            },
-            target.remote(),
-        );
+        lab.write(&qp, Mem { span: slice, keys: lab.verbs.keys(&region) }, target.remote());
         lab.complete(1);
         if !deregisters {
             std::mem::forget(region);
@@ -171,23 +140,14 @@ fn c11_registrations_leak_until_bar1_runs_out() {
         .remove(0)
         .flatten()
         .unwrap();
-    for part in [
-        "BAR1",
-        "234881024 of 234881024 bytes",
-        &format!("14 live regions from {}", file!()),
-    ] {
+    for part in
+        ["BAR1", "234881024 of 234881024 bytes", &format!("14 live regions from {}", file!())]
+    {
         assert!(refusal.contains(part), "{refusal}");
     }
-    let finding = caught(sim, FindingKind::Leak, |lab| {
-        assert_eq!(register_slices(lab, 3, false), None)
-    });
-    says(
-        &finding,
-        &[
-            "a memory region was made on rank 0 (and 2 more like it)",
-            file!(),
-        ],
-    );
+    let finding =
+        caught(sim, FindingKind::Leak, |lab| assert_eq!(register_slices(lab, 3, false), None));
+    says(&finding, &["a memory region was made on rank 0 (and 2 more like it)", file!()]);
 }
 
 #[test]
@@ -201,9 +161,7 @@ fn fail_a_handshake(lab: &Lab) -> (Cq, Qp) {
     let cq = lab.verbs.create_cq(&lab.device, 8, None).unwrap();
     let qp = lab.new_qp(&cq, 4);
     lab.rank.inject(Fault::FailCall { rank: 0 });
-    lab.verbs
-        .modify_qp(&qp, &QpAttributes::to_init(1, Access::empty()))
-        .unwrap_err();
+    lab.verbs.modify_qp(&qp, &QpAttributes::to_init(1, Access::empty())).unwrap_err();
     (cq, qp)
 }
 
@@ -213,13 +171,7 @@ fn c12_teardown_in_the_wrong_order() {
         let (cq, _qp) = fail_a_handshake(lab);
         assert!(lab.verbs.destroy_cq(cq).unwrap_err().is(Errno::EBUSY));
     });
-    says(
-        &finding,
-        &[
-            "completion queue cannot be destroyed",
-            "a live queue pair was made",
-        ],
-    );
+    says(&finding, &["completion queue cannot be destroyed", "a live queue pair was made"]);
 }
 
 #[test]
@@ -254,25 +206,14 @@ fn deregister_an_advertised_region(lab: &Lab, revokes: bool) {
     } else {
         (Some(Status::RemoteAccess), QpState::Error)
     };
-    assert_eq!(
-        (lab.next().err(), lab.verbs.qp_state(&qp).unwrap()),
-        expected
-    );
+    assert_eq!((lab.next().err(), lab.verbs.qp_state(&qp).unwrap()), expected);
 }
 
 #[test]
 fn c13_peer_keeps_a_remote_key_after_deregistration() {
-    let finding = caught(two(), FindingKind::StaleKey, |lab| {
-        deregister_an_advertised_region(lab, false)
-    });
-    says(
-        &finding,
-        &[
-            "it was deregistered",
-            "REM_ACCESS_ERR",
-            "rank 0 posted the request",
-        ],
-    );
+    let finding =
+        caught(two(), FindingKind::StaleKey, |lab| deregister_an_advertised_region(lab, false));
+    says(&finding, &["it was deregistered", "REM_ACCESS_ERR", "rank 0 posted the request"]);
 }
 
 #[test]
@@ -284,13 +225,7 @@ fn free_between_two_launches(lab: &Lab, launches_both_first: bool) {
     let (flag, unrelated) = (lab.on_host(8).span.ptr, lab.gpu.alloc(0, LEN).unwrap());
     let streams = [0, 1].map(|gpu| lab.gpu.create_stream(gpu, StreamKind::NonBlocking).unwrap());
     let launch_partner = || lab.run(&streams[1], Kernel::SetFlag { flag, value: 1 });
-    lab.run(
-        &streams[0],
-        Kernel::WaitFlag {
-            flag,
-            condition: Condition::Equal(1),
-        },
-    );
+    lab.run(&streams[0], Kernel::WaitFlag { flag, condition: Condition::Equal(1) });
     launches_both_first.then(launch_partner);
     unsafe { lab.gpu.free(unrelated.ptr) }.unwrap();
     (!launches_both_first).then(launch_partner);
@@ -299,9 +234,7 @@ fn free_between_two_launches(lab: &Lab, launches_both_first: bool) {
 
 #[test]
 fn c23_deadlock_through_a_free_that_waits_for_the_device() {
-    let finding = caught(one(), FindingKind::Deadlock, |lab| {
-        free_between_two_launches(lab, false)
-    });
+    let finding = caught(one(), FindingKind::Deadlock, |lab| free_between_two_launches(lab, false));
     says(
         &finding,
         &[

@@ -12,19 +12,12 @@ use rstest::rstest;
 use crate::lab::{Lab, SLOW, caught, one, says, silent, two};
 
 fn share_a_completion_queue(lab: &Lab, entries: u32) {
-    let (cq, x) = (
-        lab.verbs.create_cq(&lab.device, entries, None).unwrap(),
-        lab.on_host(128),
-    );
+    let (cq, x) = (lab.verbs.create_cq(&lab.device, entries, None).unwrap(), lab.on_host(128));
     let qps = [(); 2].map(|()| lab.connect_with(lab.new_qp(&cq, 8), |_, _| ()));
     let target = lab.swap(x.remote());
     if lab.is_a() {
         (0..16).for_each(|index| {
-            lab.write(
-                &qps[index as usize / 8],
-                x.part(0, 8),
-                target.offset(index * 8),
-            )
+            lab.write(&qps[index as usize / 8], x.part(0, 8), target.offset(index * 8))
         });
         lab.host.sleep(10 * SLOW);
         let polled = lab.verbs.poll(&cq, &mut [Completion::EMPTY; 16]);
@@ -34,9 +27,7 @@ fn share_a_completion_queue(lab: &Lab, entries: u32) {
 
 #[test]
 fn c14_completion_queue_overrun() {
-    let finding = caught(two(), FindingKind::CqOverrun, |lab| {
-        share_a_completion_queue(lab, 8)
-    });
+    let finding = caught(two(), FindingKind::CqOverrun, |lab| share_a_completion_queue(lab, 8));
     says(&finding, &["made for 8 entries", "from queue pair"]);
 }
 
@@ -47,18 +38,11 @@ fn c14_twin() {
 
 /// Posts writes to a queue of 16, and returns the number of the first that is refused, and why.
 fn post_writes(lab: &Lab, count: u64, signal_every: u64, polls: bool) -> Option<(u64, String)> {
-    let (qp, x) = (
-        lab.connect_with(lab.new_qp(&lab.cq, 16), |_, _| ()),
-        lab.on_host(8),
-    );
+    let (qp, x) = (lab.connect_with(lab.new_qp(&lab.cq, 16), |_, _| ()), lab.on_host(8));
     let target = lab.swap(x.remote());
     for number in (1..=count).filter(|_| lab.is_a()) {
         let signals = number % signal_every == 0;
-        let flags = if signals {
-            SendFlags::SIGNALED
-        } else {
-            SendFlags::empty()
-        };
+        let flags = if signals { SendFlags::SIGNALED } else { SendFlags::empty() };
         if let Err(refusal) = lab.try_post(&qp, Operation::Write(target), &[x.sge()], flags) {
             assert!(refusal.error.is(Errno::ENOMEM));
             return Some((number, refusal.to_string()));
@@ -84,14 +68,9 @@ fn c15_send_queue_fills_with_unsignaled_requests() {
 
 #[test]
 fn c15_acknowledgement_was_left_out_of_the_depth() {
-    let (number, why) = two()
-        .run(|rank| post_writes(&Lab::new(rank), 17, 1, false))
-        .remove(0)
-        .unwrap();
-    assert!(
-        number == 17 && why.contains("poll their completions first"),
-        "{why}"
-    );
+    let (number, why) =
+        two().run(|rank| post_writes(&Lab::new(rank), 17, 1, false)).remove(0).unwrap();
+    assert!(number == 17 && why.contains("poll their completions first"), "{why}");
 }
 
 #[test]
@@ -114,14 +93,8 @@ fn c16_receiver_not_ready_without_retries() {
 fn reconnect(lab: &Lab, reposts_after: Option<Duration>) {
     let (qp, x) = (lab.connect(), lab.on_host(8));
     lab.receive(&qp, &[x.sge()]);
-    lab.verbs
-        .modify_qp(&qp, &QpAttributes::to_state(QpState::Reset))
-        .unwrap();
-    lab.bring_up(
-        &qp,
-        lab.swap((lab.address(), lab.verbs.qp_number(&qp))),
-        |_, _| (),
-    );
+    lab.verbs.modify_qp(&qp, &QpAttributes::to_state(QpState::Reset)).unwrap();
+    lab.bring_up(&qp, lab.swap((lab.address(), lab.verbs.qp_number(&qp))), |_, _| ());
     lab.swap(());
     match (lab.is_a(), reposts_after) {
         (true, _) => lab.send(&qp, x),
@@ -137,13 +110,7 @@ fn reconnect(lab: &Lab, reposts_after: Option<Duration>) {
 #[test]
 fn c16_receives_are_not_reposted_after_a_reset() {
     let finding = caught(two(), FindingKind::Deadlock, |lab| reconnect(lab, None));
-    says(
-        &finding,
-        &[
-            "is repeated because the peer has no receive posted",
-            "turns a message away",
-        ],
-    );
+    says(&finding, &["is repeated because the peer has no receive posted", "turns a message away"]);
 }
 
 #[rstest]
@@ -171,16 +138,9 @@ fn write_a_lot(lab: &Lab, len: u64, piece: u64) -> Result<(), String> {
 #[test]
 fn c17_message_longer_than_the_port_allows() {
     let finding = caught(one(), FindingKind::FailedRequest, |lab| {
-        assert!(
-            write_a_lot(lab, (1 << 30) + 4, 1 << 40)
-                .unwrap_err()
-                .contains("LOC_LEN_ERR")
-        );
+        assert!(write_a_lot(lab, (1 << 30) + 4, 1 << 40).unwrap_err().contains("LOC_LEN_ERR"));
     });
-    says(
-        &finding,
-        &["1073741828 bytes exceed the port's limit of 1073741824"],
-    );
+    says(&finding, &["1073741828 bytes exceed the port's limit of 1073741824"]);
 }
 
 #[test]
@@ -194,31 +154,16 @@ fn c17_message_longer_than_32_bits() {
 
 #[test]
 fn c17_twin() {
-    silent(one(), |lab| {
-        write_a_lot(lab, (4 << 30) + 16, 1 << 30).unwrap()
-    });
+    silent(one(), |lab| write_a_lot(lab, (4 << 30) + 16, 1 << 30).unwrap());
 }
 
 fn send_nothing(lab: &Lab, entries: usize) {
     let (qp, empty) = (lab.loopback(), lab.on_host(8).part(0, 0));
     lab.receive(&qp, &[]);
-    lab.try_post(
-        &qp,
-        Operation::Send,
-        &[empty.sge()][..entries],
-        SendFlags::empty(),
-    )
-    .unwrap();
-    assert_eq!(
-        lab.next(),
-        Ok(Work::Received {
-            len: 0,
-            immediate: None
-        })
-    );
-    let refusal = unsafe { lab.verbs.register(&lab.domain, empty.span, Access::empty()) }
-        .err()
-        .unwrap();
+    lab.try_post(&qp, Operation::Send, &[empty.sge()][..entries], SendFlags::empty()).unwrap();
+    assert_eq!(lab.next(), Ok(Work::Received { len: 0, immediate: None }));
+    let refusal =
+        unsafe { lab.verbs.register(&lab.domain, empty.span, Access::empty()) }.err().unwrap();
     assert!(refusal.is(Errno::EINVAL));
 }
 
@@ -238,18 +183,8 @@ fn c18_twin() {
 fn delivered(lab: &Lab, immediate: Immediate) -> Immediate {
     let qp = lab.loopback();
     lab.receive(&qp, &[]);
-    lab.try_post(
-        &qp,
-        Operation::SendWithImmediate(immediate),
-        &[],
-        SendFlags::empty(),
-    )
-    .unwrap();
-    let Ok(Work::Received {
-        immediate: Some(immediate),
-        ..
-    }) = lab.next()
-    else {
+    lab.try_post(&qp, Operation::SendWithImmediate(immediate), &[], SendFlags::empty()).unwrap();
+    let Ok(Work::Received { immediate: Some(immediate), .. }) = lab.next() else {
         panic!("no immediate came")
     };
     immediate
@@ -287,25 +222,15 @@ fn run_a_ring_past_32_bits(lab: &Lab, in_flight: fn(u32, u32) -> i64) {
             lab.complete(1);
             done = done.wrapping_add(1);
         }
-        lab.host
-            .poll_until(Time::NEVER, || (posted == done).then_some(()));
+        lab.host.poll_until(Time::NEVER, || (posted == done).then_some(()));
     }
 }
 
 #[test]
 fn c20_counter_wraps_around() {
     let widened = |posted, done| i64::from(posted) - i64::from(done);
-    let finding = caught(one(), FindingKind::Deadlock, |lab| {
-        run_a_ring_past_32_bits(lab, widened)
-    });
-    says(
-        &finding,
-        &[
-            "no work is in flight",
-            "thread `main` of rank 0 waits in idle",
-            file!(),
-        ],
-    );
+    let finding = caught(one(), FindingKind::Deadlock, |lab| run_a_ring_past_32_bits(lab, widened));
+    says(&finding, &["no work is in flight", "thread `main` of rank 0 waits in idle", file!()]);
 }
 
 #[test]
@@ -329,9 +254,7 @@ fn wait_for_a_peer(lab: &Lab, patience: Time) -> bool {
         while !has_come() {}
         return true;
     }
-    lab.host
-        .poll_until(patience, || has_come().then_some(()))
-        .is_some()
+    lab.host.poll_until(patience, || has_come().then_some(())).is_some()
 }
 
 #[test]
@@ -341,20 +264,13 @@ fn c21_endless_wait_after_a_peer_dies() {
         .try_run(|rank| wait_for_a_peer(&Lab::new(rank), Time::NEVER));
     says(
         outcome.finding(FindingKind::Deadlock),
-        &[
-            "rank 1 waits in poll",
-            "1 receives that no message has reached",
-            "Kill { rank: 0 }",
-        ],
+        &["rank 1 waits in poll", "1 receives that no message has reached", "Kill { rank: 0 }"],
     );
 }
 
 #[rstest]
 fn c21_twin(#[values(false, true)] link_is_cut: bool) {
-    let cut = Fault::LinkDown {
-        node: 0,
-        nic: usize::from(!link_is_cut),
-    };
+    let cut = Fault::LinkDown { node: 0, nic: usize::from(!link_is_cut) };
     silent(two().fault(cut, When::call(0, "post_send", 1)), |lab| {
         assert_eq!(wait_for_a_peer(lab, Time::ZERO + 1000 * SLOW), !link_is_cut);
     });

@@ -41,18 +41,9 @@ fn send_after_kernel(lab: &Lab, awaited: Awaited) {
 fn c01_send_starts_before_the_kernel_has_finished(
     #[values(Awaited::Nothing, Awaited::AnotherStream)] awaited: Awaited,
 ) {
-    let finding = caught(two(), FindingKind::DataRace, |lab| {
-        send_after_kernel(lab, awaited)
-    });
-    says(
-        &finding,
-        &["fill kernel", "a send", "a wait for stream 1 of rank 0"],
-    );
-    assert!(
-        finding.evidence[..2]
-            .iter()
-            .all(|access| access.site.unwrap().file() == file!())
-    );
+    let finding = caught(two(), FindingKind::DataRace, |lab| send_after_kernel(lab, awaited));
+    says(&finding, &["fill kernel", "a send", "a wait for stream 1 of rank 0"]);
+    assert!(finding.evidence[..2].iter().all(|access| access.site.unwrap().file() == file!()));
 }
 
 #[rstest]
@@ -156,9 +147,8 @@ fn c03_gpu_reads_received_data_without_a_flush(
     #[case] flush: Flush,
     #[case] why: &str,
 ) {
-    let finding = caught(sim, FindingKind::UnflushedGdrWrite, |lab| {
-        kernel_reads_a_remote_write(lab, flush)
-    });
+    let finding =
+        caught(sim, FindingKind::UnflushedGdrWrite, |lab| kernel_reads_a_remote_write(lab, flush));
     says(&finding, &["an RDMA write", "stream 1 of rank 1", why]);
 }
 
@@ -172,11 +162,7 @@ fn c03_twin(#[case] sim: Sim, #[case] flush: Flush) {
 }
 
 fn recycle_a_block(lab: &Lab, on_side_stream: bool, waits: bool) {
-    let (pool, out, owner) = (
-        lab.on_gpu(LEN).span,
-        lab.on_host(LEN).span,
-        Arc::from("the cache"),
-    );
+    let (pool, out, owner) = (lab.on_gpu(LEN).span, lab.on_host(LEN).span, Arc::from("the cache"));
     let (home, side) = (lab.stream(), lab.stream());
     let x = lab.host.begin_block(pool, &owner);
     lab.launch_fill(&home, x, 1);
@@ -194,21 +180,9 @@ fn recycle_a_block(lab: &Lab, on_side_stream: bool, waits: bool) {
 
 #[test]
 fn c04_allocator_hands_out_a_block_that_another_stream_uses() {
-    let finding = caught(one(), FindingKind::DataRace, |lab| {
-        recycle_a_block(lab, true, false)
-    });
-    says(
-        &finding,
-        &[
-            "copy_async, by stream 2",
-            "fill kernel, by stream 1",
-            "it was released",
-        ],
-    );
-    assert_eq!(
-        finding.to_string().matches("of the cache was made").count(),
-        2
-    );
+    let finding = caught(one(), FindingKind::DataRace, |lab| recycle_a_block(lab, true, false));
+    says(&finding, &["copy_async, by stream 2", "fill kernel, by stream 1", "it was released"]);
+    assert_eq!(finding.to_string().matches("of the cache was made").count(), 2);
 }
 
 #[rstest]
@@ -219,11 +193,7 @@ fn c04_twin(#[case] on_side_stream: bool, #[case] waits: bool) {
 }
 
 pub fn payload_then_flag(lab: &Lab, same_qp: bool, polls_first: bool) {
-    let (qps, payload, flag) = (
-        [lab.connect(), lab.connect()],
-        lab.on_host(LEN),
-        lab.on_host(8),
-    );
+    let (qps, payload, flag) = ([lab.connect(), lab.connect()], lab.on_host(LEN), lab.on_host(8));
     let (far_payload, far_flag) = lab.swap((payload.remote(), flag.remote()));
     if !lab.is_a() {
         lab.await_flag(flag.span.ptr, 1);
@@ -238,17 +208,8 @@ pub fn payload_then_flag(lab: &Lab, same_qp: bool, polls_first: bool) {
 
 #[test]
 fn c05_ordering_assumed_across_two_queue_pairs() {
-    let finding = caught(two(), FindingKind::DataRace, |lab| {
-        payload_then_flag(lab, false, false)
-    });
-    says(
-        &finding,
-        &[
-            "an RDMA write",
-            "thread `main` of rank 1",
-            "another queue pair",
-        ],
-    );
+    let finding = caught(two(), FindingKind::DataRace, |lab| payload_then_flag(lab, false, false));
+    says(&finding, &["an RDMA write", "thread `main` of rank 1", "another queue pair"]);
 }
 
 #[rstest]
@@ -266,12 +227,8 @@ enum Credit {
 }
 
 fn two_rounds_in_one_slot(lab: &Lab, credit: Credit) {
-    let (qp, slot, source, stream) = (
-        lab.connect(),
-        lab.on_gpu(LEN),
-        lab.on_host(LEN),
-        lab.stream(),
-    );
+    let (qp, slot, source, stream) =
+        (lab.connect(), lab.on_gpu(LEN), lab.on_host(LEN), lab.stream());
     let target = lab.swap(slot.remote());
     for _round in 0..2 {
         if lab.is_a() {
@@ -298,31 +255,17 @@ fn two_rounds_in_one_slot(lab: &Lab, credit: Credit) {
 fn c06_peer_overwrites_a_slot_that_is_still_read(
     #[values(Credit::Never, Credit::AtLaunch)] credit: Credit,
 ) {
-    let finding = caught(two(), FindingKind::DataRace, |lab| {
-        two_rounds_in_one_slot(lab, credit)
-    });
-    says(
-        &finding,
-        &[
-            "in consume, by stream 1 of rank 1",
-            "for a request of rank 0",
-        ],
-    );
+    let finding = caught(two(), FindingKind::DataRace, |lab| two_rounds_in_one_slot(lab, credit));
+    says(&finding, &["in consume, by stream 1 of rank 1", "for a request of rank 0"]);
 }
 
 #[test]
 fn c06_twin() {
-    silent(two(), |lab| {
-        two_rounds_in_one_slot(lab, Credit::AfterKernel)
-    });
+    silent(two(), |lab| two_rounds_in_one_slot(lab, Credit::AfterKernel));
 }
 
 fn stage_two_steps(lab: &Lab, waits: bool, second_offset: u64) {
-    let (pinned, target, stream) = (
-        lab.on_host(2 * LEN).span,
-        lab.on_gpu(LEN).span,
-        lab.stream(),
-    );
+    let (pinned, target, stream) = (lab.on_host(2 * LEN).span, lab.on_gpu(LEN).span, lab.stream());
     lab.fill(pinned.slice(0, LEN), 1);
     lab.run(&stream, Kernel::Busy(SLOW));
     lab.copy(&stream, target, pinned.slice(0, LEN));
@@ -336,9 +279,7 @@ fn stage_two_steps(lab: &Lab, waits: bool, second_offset: u64) {
 
 #[test]
 fn c07_pinned_buffer_rewritten_under_a_copy() {
-    let finding = caught(one(), FindingKind::DataRace, |lab| {
-        stage_two_steps(lab, false, 0)
-    });
+    let finding = caught(one(), FindingKind::DataRace, |lab| stage_two_steps(lab, false, 0));
     says(&finding, &["in copy_async", "in fill, by thread `main`"]);
 }
 

@@ -38,13 +38,8 @@ pub fn two() -> Sim {
 /// The finding that the first seed gives, which the next few give too.
 #[track_caller]
 pub fn caught(sim: Sim, kind: FindingKind, body: impl Fn(&Lab)) -> Finding {
-    let run = |seed| {
-        sim.clone()
-            .seed(seed)
-            .try_run(|rank| body(&Lab::new(rank)))
-            .finding(kind)
-            .clone()
-    };
+    let run =
+        |seed| sim.clone().seed(seed).try_run(|rank| body(&Lab::new(rank))).finding(kind).clone();
     (1..20).for_each(|seed| drop(run(seed)));
     run(0)
 }
@@ -61,9 +56,7 @@ pub fn silent(sim: Sim, body: impl Fn(&Lab)) {
 #[track_caller]
 pub fn says(finding: &Finding, phrases: &[&str]) {
     let text = finding.to_string();
-    phrases
-        .iter()
-        .for_each(|phrase| assert!(text.contains(phrase), "no `{phrase}` in\n{text}"));
+    phrases.iter().for_each(|phrase| assert!(text.contains(phrase), "no `{phrase}` in\n{text}"));
 }
 
 /// Registered memory.
@@ -75,24 +68,15 @@ pub struct Mem {
 
 impl Mem {
     pub fn part(self, offset: u64, len: u64) -> Self {
-        Self {
-            span: self.span.slice(offset, len),
-            ..self
-        }
+        Self { span: self.span.slice(offset, len), ..self }
     }
 
     pub fn sge(self) -> Sge {
-        Sge {
-            span: self.span,
-            key: self.keys.local,
-        }
+        Sge { span: self.span, key: self.keys.local }
     }
 
     pub fn remote(self) -> Remote {
-        Remote {
-            address: self.span.address(),
-            key: self.keys.remote,
-        }
+        Remote { address: self.span.address(), key: self.keys.remote }
     }
 }
 
@@ -112,29 +96,13 @@ pub struct Lab<'a> {
 
 impl<'a> Lab<'a> {
     pub fn new(rank: &'a Rank) -> Self {
-        let (host, gpu, verbs) = (
-            rank.backend().host(),
-            rank.backend().gpu(),
-            rank.backend().verbs(),
-        );
+        let (host, gpu, verbs) =
+            (rank.backend().host(), rank.backend().gpu(), rank.backend().verbs());
         let device = verbs.open("mlx5_0").unwrap();
-        let (domain, cq) = (
-            verbs.create_domain(&device).unwrap(),
-            verbs.create_cq(&device, 256, None).unwrap(),
-        );
+        let (domain, cq) =
+            (verbs.create_domain(&device).unwrap(), verbs.create_cq(&device, 256, None).unwrap());
         let (qps, regions, allocations) = Default::default();
-        Self {
-            rank,
-            host,
-            gpu,
-            verbs,
-            device,
-            domain,
-            cq,
-            qps,
-            regions,
-            allocations,
-        }
+        Self { rank, host, gpu, verbs, device, domain, cq, qps, regions, allocations }
     }
 
     /// Whether this is node A, which sends, and not node B.
@@ -157,18 +125,9 @@ impl<'a> Lab<'a> {
     }
 
     pub fn address(&self) -> PeerAddress {
-        let gid = self
-            .verbs
-            .query_gids(&self.device, 1)
-            .unwrap()
-            .pop()
-            .unwrap();
-        let route = Route {
-            gid: gid.gid,
-            source_gid_index: gid.index,
-            hop_limit: 64,
-            traffic_class: 0,
-        };
+        let gid = self.verbs.query_gids(&self.device, 1).unwrap().pop().unwrap();
+        let route =
+            Route { gid: gid.gid, source_gid_index: gid.index, hop_limit: 64, traffic_class: 0 };
         PeerAddress {
             port: 1,
             lid: self.verbs.query_port(&self.device, 1).unwrap().lid,
@@ -210,11 +169,7 @@ impl<'a> Lab<'a> {
         qp: Qp,
         edit: impl Fn(&mut QpAttributes, &mut QpAttributes),
     ) -> Rc<Qp> {
-        self.bring_up(
-            &qp,
-            self.swap((self.address(), self.verbs.qp_number(&qp))),
-            edit,
-        );
+        self.bring_up(&qp, self.swap((self.address(), self.verbs.qp_number(&qp))), edit);
         self.swap(());
         self.keep(qp)
     }
@@ -269,10 +224,7 @@ impl<'a> Lab<'a> {
 
     #[track_caller]
     pub fn on_gpu(&self, len: u64) -> Mem {
-        self.expose(
-            self.own(self.gpu.alloc(0, len).unwrap()),
-            Access::ALL_RIGHTS,
-        )
+        self.expose(self.own(self.gpu.alloc(0, len).unwrap()), Access::ALL_RIGHTS)
     }
 
     #[track_caller]
@@ -316,37 +268,22 @@ impl<'a> Lab<'a> {
 
     #[track_caller]
     pub fn launch_fill(&self, stream: &Stream, target: Span, byte: u8) {
-        self.run(
-            stream,
-            Kernel::Fill {
-                target,
-                pattern: Pattern::byte(byte),
-            },
-        );
+        self.run(stream, Kernel::Fill { target, pattern: Pattern::byte(byte) });
     }
 
     /// A kernel of the user's own that reads `span`.
     #[track_caller]
     pub fn launch_read(&self, stream: &Stream, span: Span) {
-        unsafe {
-            self.gpu
-                .launch(stream, UserKernel::new("consume", |_| Ok(())).reads(span))
-        }
-        .unwrap();
+        unsafe { self.gpu.launch(stream, UserKernel::new("consume", |_| Ok(())).reads(span)) }
+            .unwrap();
     }
 
     /// A kernel that waits for a flag to be 1, and then copies.
     #[track_caller]
     pub fn launch_waiting_copy(&self, stream: &Stream, flag: Ptr, target: Span, source: Span) {
         let kernel = UserKernel::new("consume", |_| Ok(()))
-            .like(Kernel::WaitFlag {
-                flag,
-                condition: Condition::Equal(1),
-            })
-            .like(Kernel::Copy {
-                target: target.ptr,
-                source,
-            });
+            .like(Kernel::WaitFlag { flag, condition: Condition::Equal(1) })
+            .like(Kernel::Copy { target: target.ptr, source });
         unsafe { self.gpu.launch(stream, kernel) }.unwrap();
     }
 
@@ -382,12 +319,7 @@ impl<'a> Lab<'a> {
         unsafe {
             self.verbs.post_send(
                 qp,
-                &[SendRequest {
-                    id: 0,
-                    operation,
-                    payload: Payload::Registered(sges),
-                    flags,
-                }],
+                &[SendRequest { id: 0, operation, payload: Payload::Registered(sges), flags }],
             )
         }
     }
@@ -438,16 +370,7 @@ impl<'a> Lab<'a> {
 
     #[track_caller]
     pub fn receive(&self, qp: &Qp, targets: &[Sge]) {
-        unsafe {
-            self.verbs.post_recv(
-                qp,
-                &[RecvRequest {
-                    id: 0,
-                    sges: targets,
-                }],
-            )
-        }
-        .unwrap();
+        unsafe { self.verbs.post_recv(qp, &[RecvRequest { id: 0, sges: targets }]) }.unwrap();
     }
 
     /// The next completion of a queue, however long it takes.

@@ -33,10 +33,7 @@ fn a_panic_fails_the_run_with_its_message_and_unwinds_the_other_ranks() {
         rank.barrier();
     });
     assert_eq!(outcome.findings.len(), 1, "{outcome}");
-    says(
-        outcome.finding(FindingKind::Panic),
-        &["rank 2 panicked: the sum is 41"],
-    );
+    says(outcome.finding(FindingKind::Panic), &["rank 2 panicked: the sum is 41"]);
     assert_eq!(dropped.into_inner(), 4);
 }
 
@@ -56,10 +53,8 @@ fn a_destructor_that_unwinds_gets_a_lock_that_a_sleeping_thread_holds() {
     }
     let seen = Arc::new(AtomicUsize::new(0));
     let outcome = one().try_run(|rank| {
-        let (host, shared) = (
-            rank.backend().host(),
-            Arc::new(Mutex::new(rank.backend().host(), 0)),
-        );
+        let (host, shared) =
+            (rank.backend().host(), Arc::new(Mutex::new(rank.backend().host(), 0)));
         let (_bump, sleeper) = (Bump(Arc::clone(&shared), Arc::clone(&seen)), host.share());
         let hold = move || {
             let mut guard = shared.lock();
@@ -100,13 +95,7 @@ fn a_lock_cycle_is_a_deadlock_that_names_both_threads() {
         lab.host.spawn("worker", take_both(0)).unwrap();
         take_both(1)();
     });
-    says(
-        &finding,
-        &[
-            "`main` of rank 0 waits in lock",
-            "`worker` of rank 0 waits in lock",
-        ],
-    );
+    says(&finding, &["`main` of rank 0 waits in lock", "`worker` of rank 0 waits in lock"]);
 }
 
 #[test]
@@ -125,9 +114,7 @@ fn a_bare_loop_of_clock_reads_reaches_a_distant_deadline() {
 fn a_thread_that_outlives_its_rank_is_a_warning() {
     let finding = caught(one(), FindingKind::Leak, |lab| {
         let host = lab.host.share();
-        lab.host
-            .spawn("stray", move || host.park(Time::NEVER))
-            .unwrap();
+        lab.host.spawn("stray", move || host.park(Time::NEVER)).unwrap();
     });
     assert_eq!(finding.severity, Severity::Warning);
     says(&finding, &["`stray`"]);

@@ -15,11 +15,8 @@ use crate::lab::*;
 #[test]
 fn a_submitter_and_a_busy_polling_worker_joined_by_a_queue_stay_silent() {
     silent(one(), |lab| {
-        let (cq, source, target) = (
-            lab.verbs.create_cq(&lab.device, 8, None).unwrap(),
-            lab.on_host(64),
-            lab.on_host(64),
-        );
+        let (cq, source, target) =
+            (lab.verbs.create_cq(&lab.device, 8, None).unwrap(), lab.on_host(64), lab.on_host(64));
         let (qp, backend) = (lab.new_qp(&cq, 4), lab.rank.backend().clone());
         lab.bring_up(&qp, (lab.address(), lab.verbs.qp_number(&qp)), |_, _| ());
         let ((submit, jobs), (finish, done)) = (queue::<_, Mem>(lab.host), queue(lab.host));
@@ -80,20 +77,15 @@ fn hand_over_through_a_std_atomic(lab: &Lab, declares: bool) {
 
 #[test]
 fn order_that_the_simulator_cannot_see_is_declared_as_an_edge() {
-    caught(one(), FindingKind::DataRace, |lab| {
-        hand_over_through_a_std_atomic(lab, false)
-    });
+    caught(one(), FindingKind::DataRace, |lab| hand_over_through_a_std_atomic(lab, false));
     silent(one(), |lab| hand_over_through_a_std_atomic(lab, true));
 }
 
 #[test]
 fn tokio_channels_order_futures_on_different_threads() {
     silent(one(), |lab| {
-        let (x, host, (sender, mut receiver)) = (
-            lab.on_host(64).span,
-            lab.host.share(),
-            tokio::sync::mpsc::channel(1),
-        );
+        let (x, host, (sender, mut receiver)) =
+            (lab.on_host(64).span, lab.host.share(), tokio::sync::mpsc::channel(1));
         let produce = move || {
             host.block_on(async {
                 for index in 0..4 {
@@ -148,9 +140,7 @@ fn a_socket_carries_more_than_its_buffer_in_order() {
             };
             return host.poll_until(Time::NEVER, send).unwrap();
         };
-        let (socket, _) = host
-            .poll_until(Time::NEVER, || host.accept(&listener).unwrap())
-            .unwrap();
+        let (socket, _) = host.poll_until(Time::NEVER, || host.accept(&listener).unwrap()).unwrap();
         let (mut received, mut part) = (Vec::new(), vec![0; 1 << 20]);
         while let Some(count @ 1..) =
             host.poll_until(Time::NEVER, || host.recv(&socket, &mut part).unwrap())

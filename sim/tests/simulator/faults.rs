@@ -17,10 +17,7 @@ const SECOND: Duration = Duration::from_secs(1);
 fn add_three_times(rank: &Rank) -> Result<u64, Status> {
     let lab = Lab::new(rank);
     let (qp, word) = (lab.connect(), lab.on_host(8));
-    let add = Operation::FetchAdd {
-        word: lab.swap(word.remote()),
-        add: 1,
-    };
+    let add = Operation::FetchAdd { word: lab.swap(word.remote()), add: 1 };
     if !lab.is_a() {
         lab.hear::<()>();
         return Ok(unsafe { lab.host.load_flag(word.span.ptr) });
@@ -50,24 +47,15 @@ fn a_fault_at_the_third_post(
     #[case] executed: u64,
 ) {
     for seed in 0..20 {
-        let results = two()
-            .seed(seed)
-            .fault(fault, When::call(0, "post_send", 3))
-            .run(add_three_times);
+        let results =
+            two().seed(seed).fault(fault, When::call(0, "post_send", 3)).run(add_three_times);
         assert_eq!((results[0].err(), results[1]), (failure, Ok(executed)));
     }
 }
 
 #[test]
 fn a_write_lands_after_its_sender_saw_an_error() {
-    let sim = two().fault(
-        Fault::LateWrite {
-            node: 0,
-            nic: 0,
-            by: SECOND,
-        },
-        When::START,
-    );
+    let sim = two().fault(Fault::LateWrite { node: 0, nic: 0, by: SECOND }, When::START);
     let finding = caught(sim, FindingKind::DataRace, |lab| {
         let (qp, x) = (lab.connect(), lab.on_host(LEN));
         let target = lab.swap(x.remote());
@@ -89,20 +77,12 @@ fn a_write_lands_after_its_sender_saw_an_error() {
 #[test]
 fn a_slow_link_takes_its_share_of_the_time() {
     let time = |percent| {
-        let sim = two().timed().fault(
-            Fault::SlowLink {
-                node: 1,
-                nic: 0,
-                percent,
-            },
-            When::START,
-        );
+        let sim = two().timed().fault(Fault::SlowLink { node: 1, nic: 0, percent }, When::START);
         let times = sim.run(|rank| {
             let lab = Lab::new(rank);
             let (qp, x) = (lab.connect(), lab.on_host(1 << 28));
             let (target, start) = (lab.swap(x.remote()), lab.host.now());
-            lab.is_a()
-                .then(|| (lab.write(&qp, x, target), lab.complete(1)));
+            lab.is_a().then(|| (lab.write(&qp, x, target), lab.complete(1)));
             lab.host.now() - start
         });
         times[0].as_secs_f64()
@@ -155,44 +135,26 @@ fn resources_run_out() {
 
 #[test]
 fn a_sticky_error_ends_a_wait_skips_host_functions_and_stays() {
-    silent(
-        one().fault(Fault::GpuSticky { rank: 0 }, When::after(10 * SLOW)),
-        |lab| {
-            let (x, stream) = (lab.on_host(LEN).span, lab.stream());
-            lab.launch_waiting_copy(&stream, x.ptr, x.slice(8, 8), x.slice(16, 8));
-            lab.gpu
-                .host_function(&stream, Box::new(|| panic!("it must be skipped")))
-                .unwrap();
-            for error in [
-                lab.gpu.synchronize_stream(&stream).unwrap_err(),
-                lab.gpu.alloc(0, 1).unwrap_err(),
-            ] {
-                assert!(
-                    error.is(CudaCode::ECC_UNCORRECTABLE) && error.site().file() == file!(),
-                    "{error}"
-                );
-            }
-        },
-    );
+    silent(one().fault(Fault::GpuSticky { rank: 0 }, When::after(10 * SLOW)), |lab| {
+        let (x, stream) = (lab.on_host(LEN).span, lab.stream());
+        lab.launch_waiting_copy(&stream, x.ptr, x.slice(8, 8), x.slice(16, 8));
+        lab.gpu.host_function(&stream, Box::new(|| panic!("it must be skipped"))).unwrap();
+        for error in
+            [lab.gpu.synchronize_stream(&stream).unwrap_err(), lab.gpu.alloc(0, 1).unwrap_err()]
+        {
+            assert!(
+                error.is(CudaCode::ECC_UNCORRECTABLE) && error.site().file() == file!(),
+                "{error}"
+            );
+        }
+    });
 }
 
 #[test]
 fn a_killed_rank_closes_its_sockets_and_can_start_again() {
     let sim = two()
-        .fault(
-            Fault::LateStart {
-                rank: 1,
-                by: SECOND,
-            },
-            When::START,
-        )
-        .fault(
-            Fault::Restart {
-                rank: 1,
-                after: SECOND,
-            },
-            When::after(2 * SECOND),
-        );
+        .fault(Fault::LateStart { rank: 1, by: SECOND }, When::START)
+        .fault(Fault::Restart { rank: 1, after: SECOND }, When::after(2 * SECOND));
     let results = sim.run(|rank| {
         let host = rank.backend().host();
         let address = (host.resolve("node-0").unwrap()[0], 80).into();
@@ -204,14 +166,11 @@ fn a_killed_rank_closes_its_sockets_and_can_start_again() {
         }
         let listener = host.listen(address).unwrap();
         let life = |_| {
-            let (socket, _) = host
-                .poll_until(gdrkit::Time::NEVER, || host.accept(&listener).unwrap())
-                .unwrap();
+            let (socket, _) =
+                host.poll_until(gdrkit::Time::NEVER, || host.accept(&listener).unwrap()).unwrap();
             let start = host.now();
             assert_eq!(
-                host.poll_until(gdrkit::Time::NEVER, || host
-                    .recv(&socket, &mut [0])
-                    .unwrap()),
+                host.poll_until(gdrkit::Time::NEVER, || host.recv(&socket, &mut [0]).unwrap()),
                 Some(0)
             );
             [start, host.now()].map(|time| (time - gdrkit::Time::ZERO).as_secs())
@@ -223,24 +182,15 @@ fn a_killed_rank_closes_its_sockets_and_can_start_again() {
 
 #[test]
 fn a_failure_shrinks_to_the_faults_that_cause_it() {
-    let kinds = [
-        FaultKind::SlowLink,
-        FaultKind::SlowLink,
-        FaultKind::SlowLink,
-        FaultKind::LinkDown,
-    ];
+    let kinds =
+        [FaultKind::SlowLink, FaultKind::SlowLink, FaultKind::SlowLink, FaultKind::LinkDown];
     let failure = two()
         .random_faults(12, &kinds)
         .try_explore(0..100, |rank| add_three_times(rank).unwrap())
         .unwrap();
+    assert!(matches!(failure.faults[..], [(_, Fault::LinkDown { .. })]), "{failure}");
     assert!(
-        matches!(failure.faults[..], [(_, Fault::LinkDown { .. })]),
-        "{failure}"
-    );
-    assert!(
-        failure
-            .replay_command()
-            .contains(&format!("GDRKIT_SEED={} GDRKIT_FAULTS=", failure.seed))
+        failure.replay_command().contains(&format!("GDRKIT_SEED={} GDRKIT_FAULTS=", failure.seed))
     );
 }
 

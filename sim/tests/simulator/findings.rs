@@ -34,11 +34,8 @@ fn polls_the_last_word_of_a_write(lab: &Lab) {
 }
 
 fn flags_data_under_relaxed_ordering(lab: &Lab) {
-    let (qp, x, out) = (
-        lab.loopback(),
-        lab.on_host(64),
-        lab.expose(lab.on_host(72).span, Access::all()),
-    );
+    let (qp, x, out) =
+        (lab.loopback(), lab.on_host(64), lab.expose(lab.on_host(72).span, Access::all()));
     lab.write(&qp, x, out.remote());
     lab.write_flag(&qp, out.remote().offset(64), 1);
     lab.await_flag(out.span.ptr.offset(64), 1);
@@ -57,20 +54,14 @@ fn keeps_a_view_open_over_a_post(lab: &Lab) {
 fn reads_a_flushed_receive(lab: &Lab) {
     let (qp, x) = (lab.loopback(), lab.on_host(LEN));
     lab.receive(&qp, &[x.sge()]);
-    lab.verbs
-        .modify_qp(&qp, &QpAttributes::to_state(QpState::Error))
-        .unwrap();
+    lab.verbs.modify_qp(&qp, &QpAttributes::to_state(QpState::Error)).unwrap();
     lab.next().unwrap_err();
     lab.holds(x.span, 0);
 }
 
 fn compares_a_kernel_without_a_model(lab: &Lab) {
     let (x, stream) = (lab.on_gpu(LEN).span, lab.stream());
-    unsafe {
-        lab.gpu
-            .launch(&stream, UserKernel::new("gemm", |_| Ok(())).writes(x))
-    }
-    .unwrap();
+    unsafe { lab.gpu.launch(&stream, UserKernel::new("gemm", |_| Ok(())).writes(x)) }.unwrap();
     lab.sync(&stream);
     lab.gpu_holds(x, 0);
 }
@@ -123,10 +114,7 @@ fn reads_more_than_the_target_allows(lab: &Lab) {
 
 fn completion_channel(lab: &Lab, arms: bool) {
     let notifier = lab.verbs.create_notifier(&lab.device).unwrap();
-    let cq = lab
-        .verbs
-        .create_cq(&lab.device, 8, Some((&notifier, 5)))
-        .unwrap();
+    let cq = lab.verbs.create_cq(&lab.device, 8, Some((&notifier, 5))).unwrap();
     let (qp, x) = (lab.new_qp(&cq, 4), lab.on_host(16));
     lab.bring_up(&qp, (lab.address(), lab.verbs.qp_number(&qp)), |_, _| ());
     arms.then(|| lab.verbs.arm(&cq, false));
@@ -136,21 +124,14 @@ fn completion_channel(lab: &Lab, arms: bool) {
 
 fn orders_streams_through_a_word(lab: &Lab) {
     let flag = lab.on_host(8).span.ptr;
-    unsafe {
-        lab.gpu
-            .wait_value(&lab.stream(), flag, Condition::Equal(1), false)
-    }
-    .unwrap();
+    unsafe { lab.gpu.wait_value(&lab.stream(), flag, Condition::Equal(1), false) }.unwrap();
     unsafe { lab.gpu.write_value(&lab.stream(), flag, 1) }.unwrap();
 }
 
 fn calls_cuda_in_a_host_function(lab: &Lab) {
     let backend = lab.rank.backend().clone();
     lab.gpu
-        .host_function(
-            &lab.stream(),
-            Box::new(move || drop(backend.gpu().memory_use(0))),
-        )
+        .host_function(&lab.stream(), Box::new(move || drop(backend.gpu().memory_use(0))))
         .unwrap();
 }
 
@@ -197,8 +178,7 @@ fn the_senders_completion_is_doubted_only_on_request() {
     let program = |lab: &Lab| {
         let (qp, x) = (lab.connect(), lab.on_host(LEN));
         let target = lab.swap(x.remote());
-        lab.is_a()
-            .then(|| (lab.write(&qp, x, target), lab.complete(1)));
+        lab.is_a().then(|| (lab.write(&qp, x, target), lab.complete(1)));
         lab.swap(());
         lab.holds(x.span, 0);
     };

@@ -74,26 +74,14 @@ fn generate(seed: u64) -> Vec<(usize, Step)> {
     let (mut program, mut due) = (Vec::new(), [[0; 3]; 2]);
     let (threads, length, waits) = (random.usize(1..=2), random.usize(4..28), random.u8(1..5));
     while program.len() < length {
-        let (thread, stream, writes, len) = (
-            random.usize(..threads),
-            random.usize(..2),
-            random.u8(..3) == 0,
-            random.u64(1..=2),
-        );
+        let (thread, stream, writes, len) =
+            (random.usize(..threads), random.usize(..2), random.u8(..3) == 0, random.u64(1..=2));
         let [a, b] = [(); 2].map(|()| Cells(random.u64(..=CELLS - len), len));
         let apart = a.0.abs_diff(b.0) >= len;
         let step = match (random.u8(..8) < waits, random.u8(..6)) {
             (false, 0) => Step::Cpu { cells: a, writes },
-            (false, 1) => Step::Kernel {
-                stream,
-                cells: a,
-                writes,
-            },
-            (false, 2) if apart => Step::Copy {
-                stream,
-                from: a,
-                to: b,
-            },
+            (false, 1) => Step::Kernel { stream, cells: a, writes },
+            (false, 2) if apart => Step::Copy { stream, from: a, to: b },
             (false, _) if apart => {
                 let verb = [Verb::Write, Verb::Read, Verb::Send][random.usize(..3)];
                 Step::Post {
@@ -144,12 +132,7 @@ struct Graph {
 impl Graph {
     fn node(&mut self, after: &[&[usize]]) -> usize {
         let own = 1 << self.before.len();
-        self.before.push(
-            after
-                .concat()
-                .iter()
-                .fold(own, |bits, &node| bits | self.before[node]),
-        );
+        self.before.push(after.concat().iter().fold(own, |bits, &node| bits | self.before[node]));
         self.before.len() - 1
     }
 
@@ -201,11 +184,7 @@ fn reference_finds_a_race(program: &[(usize, Step)]) -> bool {
         };
         own.calls = vec![call];
         match step {
-            Step::Kernel {
-                stream,
-                cells,
-                writes,
-            } => {
+            Step::Kernel { stream, cells, writes } => {
                 own.streams[stream] =
                     vec![graph.access(&[&[call], &own.streams[stream]], cells, writes)]
             }
@@ -214,19 +193,9 @@ fn reference_finds_a_race(program: &[(usize, Step)]) -> bool {
                 own.streams[stream] = vec![graph.access(&[&[read]], to, true)];
             }
             Step::Follow { later } => own.streams[later] = own.streams.concat(),
-            Step::Post {
-                verb,
-                local,
-                remote,
-                fenced,
-                signaled,
-            } => {
+            Step::Post { verb, local, remote, fenced, signaled } => {
                 // V26: only a fence waits for earlier reads.
-                let fence = if fenced {
-                    own.answers.clone()
-                } else {
-                    Vec::new()
-                };
+                let fence = if fenced { own.answers.clone() } else { Vec::new() };
                 if fenced {
                     own.served_before_fence = own.served.clone();
                 }
@@ -245,8 +214,7 @@ fn reference_finds_a_race(program: &[(usize, Step)]) -> bool {
                     ));
                 } else {
                     own.placed.push(at_target);
-                    own.sources
-                        .push(graph.access(&[&[call], &fence], local, false));
+                    own.sources.push(graph.access(&[&[call], &fence], local, false));
                 }
                 // V11: a completion covers its request and all before it.
                 if signaled {
@@ -257,8 +225,7 @@ fn reference_finds_a_race(program: &[(usize, Step)]) -> bool {
                         &own.served,
                     ]));
                 }
-                own.receive_completions
-                    .extend((verb == Verb::Send).then_some(at_target));
+                own.receive_completions.extend((verb == Verb::Send).then_some(at_target));
             }
             Step::Tell => threads[1 - thread].inbox.push(call),
             _ => {}
@@ -297,11 +264,7 @@ impl Devices {
 
     /// `messages` has a word for each message to each thread.
     fn run(&self, thread: usize, program: &[(usize, Step)], messages: &[Vec<Atomic<SimHost>>; 2]) {
-        let (host, gpu, verbs) = (
-            self.backend.host(),
-            self.backend.gpu(),
-            self.backend.verbs(),
-        );
+        let (host, gpu, verbs) = (self.backend.host(), self.backend.gpu(), self.backend.verbs());
         let span = |cells| -> Span { self.part(cells).span };
         let poll = |cq| {
             host.poll_until(Time::NEVER, || {
@@ -311,29 +274,17 @@ impl Devices {
         let (mut inbox, mut outbox) = (messages[thread].iter(), messages[1 - thread].iter());
         for &(_, step) in program.iter().filter(|(owner, _)| *owner == thread) {
             match step {
-                Step::Cpu {
-                    cells,
-                    writes: true,
-                } => unsafe { host.fill(span(cells), &Pattern::byte(1)) },
+                Step::Cpu { cells, writes: true } => unsafe {
+                    host.fill(span(cells), &Pattern::byte(1))
+                },
                 Step::Cpu { cells, .. } => drop(unsafe { host.view(span(cells)) }),
-                Step::Kernel {
-                    stream,
-                    cells,
-                    writes,
-                } => {
+                Step::Kernel { stream, cells, writes } => {
                     let kernel = UserKernel::new("step", |_| Ok(()));
-                    let fill = Kernel::Fill {
-                        target: span(cells),
-                        pattern: Pattern::byte(2),
-                    };
+                    let fill = Kernel::Fill { target: span(cells), pattern: Pattern::byte(2) };
                     unsafe {
                         gpu.launch(
                             &self.streams[stream],
-                            if writes {
-                                kernel.like(fill)
-                            } else {
-                                kernel.reads(span(cells))
-                            },
+                            if writes { kernel.like(fill) } else { kernel.reads(span(cells)) },
                         )
                     }
                     .unwrap();
@@ -342,10 +293,7 @@ impl Devices {
                     unsafe {
                         gpu.run(
                             &self.streams[stream],
-                            &Kernel::Copy {
-                                target: span(to).ptr,
-                                source: span(from),
-                            },
+                            &Kernel::Copy { target: span(to).ptr, source: span(from) },
                         )
                     }
                     .unwrap();
@@ -358,13 +306,7 @@ impl Devices {
                     gpu.record_event(&event, &self.streams[1 - later]).unwrap();
                     gpu.wait_event(&self.streams[later], &event).unwrap();
                 }
-                Step::Post {
-                    verb,
-                    local,
-                    remote,
-                    fenced,
-                    signaled,
-                } => {
+                Step::Post { verb, local, remote, fenced, signaled } => {
                     let operation = match verb {
                         Verb::Write => Operation::Write(self.part(remote).remote()),
                         Verb::Read => Operation::Read(self.part(remote).remote()),
@@ -372,10 +314,7 @@ impl Devices {
                             unsafe {
                                 verbs.post_recv(
                                     &self.qp,
-                                    &[RecvRequest {
-                                        id: 0,
-                                        sges: &[self.part(remote).sge()],
-                                    }],
+                                    &[RecvRequest { id: 0, sges: &[self.part(remote).sge()] }],
                                 )
                             }
                             .unwrap();
@@ -416,21 +355,14 @@ fn the_checker_agrees_with_a_graph_search() {
         let outcome = sim.clone().seed(seed).try_run(|rank| {
             let lab = Lab::new(rank);
             let memory = lab.on_host(CELLS * CELL_BYTES);
-            let tells = program
-                .iter()
-                .filter(|(_, step)| matches!(step, Step::Tell));
+            let tells = program.iter().filter(|(_, step)| matches!(step, Step::Tell));
             let messages = Arc::new(
                 [(); 2].map(|()| tells.clone().map(|_| Atomic::new(lab.host, 0)).collect()),
             );
             let threads = [0, 1].map(|thread| {
-                let (devices, program, messages) = (
-                    Devices::new(&lab, memory),
-                    Arc::clone(&program),
-                    Arc::clone(&messages),
-                );
-                lab.host
-                    .spawn("worker", move || devices.run(thread, &program, &messages))
-                    .unwrap()
+                let (devices, program, messages) =
+                    (Devices::new(&lab, memory), Arc::clone(&program), Arc::clone(&messages));
+                lab.host.spawn("worker", move || devices.run(thread, &program, &messages)).unwrap()
             });
             threads.into_iter().for_each(|thread| thread.join());
         });
@@ -443,10 +375,7 @@ fn the_checker_agrees_with_a_graph_search() {
         let expected = reference_finds_a_race(&program);
         let agrees = outcome.findings.iter().all(|finding| is_race(finding.kind))
             && outcome.findings.is_empty() != expected;
-        assert!(
-            agrees,
-            "program {seed} is racy: {expected}\n{program:#?}\n{outcome}"
-        );
+        assert!(agrees, "program {seed} is racy: {expected}\n{program:#?}\n{outcome}");
         racy += u64::from(expected);
     }
     assert!(

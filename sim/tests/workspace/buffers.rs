@@ -18,10 +18,7 @@ fn bytes_cross_between_any_two_kinds(
         target.copy_from(&source).unwrap();
         target.write(4, b"TWO").unwrap();
         assert_eq!(target.to_vec().unwrap(), b"one TWO three");
-        assert!(matches!(
-            target.write(11, b"abc"),
-            Err(MemoryError::OutOfBounds { .. })
-        ));
+        assert!(matches!(target.write(11, b"abc"), Err(MemoryError::OutOfBounds { .. })));
         assert!(matches!(
             target.split_to(3).copy_from(&source),
             Err(MemoryError::LengthMismatch { .. })
@@ -37,13 +34,7 @@ fn streams_wait_for_each_other_without_events() {
         let [mut source, mut sum] = [(); 2].map(|()| Buffer::gpu(backend, 0, 4096).unwrap());
         streams[0].fill(&mut source, &Pattern::byte(3)).unwrap();
         streams[1].copy(&mut sum, &source).unwrap();
-        streams[2]
-            .reduce(
-                &mut sum,
-                &source,
-                Reduction::new(DataType::U8, ReduceOp::Sum),
-            )
-            .unwrap();
+        streams[2].reduce(&mut sum, &source, Reduction::new(DataType::U8, ReduceOp::Sum)).unwrap();
         streams[0].fill(&mut source, &Pattern::byte(9)).unwrap();
         assert_eq!(sum.compare(&Pattern::byte(6), 1).unwrap(), 0);
     });
@@ -52,10 +43,8 @@ fn streams_wait_for_each_other_without_events() {
 #[test]
 fn parts_keep_their_own_order_until_they_are_joined() {
     on_one_gpu(|backend| {
-        let (stream, mut back) = (
-            Stream::new(backend, 0).unwrap(),
-            Buffer::pinned(backend, 8).unwrap(),
-        );
+        let (stream, mut back) =
+            (Stream::new(backend, 0).unwrap(), Buffer::pinned(backend, 8).unwrap());
         let mut front = back.split_to(4);
         stall(&stream);
         stream.fill(&mut front, &Pattern::byte(1)).unwrap();
@@ -87,12 +76,7 @@ fn a_dropped_buffer_is_freed_after_its_work(#[values(true, false)] drop_the_stre
         let free_bytes = || backend.gpu().memory_use(0).unwrap().free_bytes;
         let (stream, at_first) = (Stream::new(backend, 0).unwrap(), free_bytes());
         stall(&stream);
-        stream
-            .fill(
-                &mut Buffer::gpu(backend, 0, PAGE).unwrap(),
-                &Pattern::byte(1),
-            )
-            .unwrap();
+        stream.fill(&mut Buffer::gpu(backend, 0, PAGE).unwrap(), &Pattern::byte(1)).unwrap();
         assert_eq!(free_bytes(), at_first - PAGE);
         if drop_the_stream {
             drop(stream);

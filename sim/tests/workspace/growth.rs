@@ -11,22 +11,15 @@ use crate::*;
 /// Eight pages, of which every second one is then freed.
 fn comb(workspace: &Workspace) -> Vec<Buffer> {
     let mut blocks: Vec<Buffer> = (0..8).map(|_| workspace.alloc(PAGE).unwrap()).collect();
-    blocks.iter_mut().for_each(|block| {
-        block
-            .fill(&Pattern::seeded(block.span().address()))
-            .unwrap()
-    });
+    blocks
+        .iter_mut()
+        .for_each(|block| block.fill(&Pattern::seeded(block.span().address())).unwrap());
     blocks.into_iter().skip(1).step_by(2).collect()
 }
 
 fn assert_intact(blocks: &[Buffer]) {
     for block in blocks {
-        assert_eq!(
-            block
-                .compare(&Pattern::seeded(block.span().address()), 1)
-                .unwrap(),
-            0
-        );
+        assert_eq!(block.compare(&Pattern::seeded(block.span().address()), 1).unwrap(), 0);
     }
 }
 
@@ -36,24 +29,14 @@ fn assert_intact(blocks: &[Buffer]) {
 fn scattered_free_pages_serve_a_large_request(#[case] remap: bool, #[case] pages: u64) {
     on_one_gpu(|backend| {
         let at_first = backend.gpu().memory_use(0).unwrap().free_bytes;
-        let workspace = Workspace::new(
-            backend,
-            Config {
-                remap,
-                ..Config::default()
-            },
-        )
-        .unwrap();
+        let workspace = Workspace::new(backend, Config { remap, ..Config::default() }).unwrap();
         let scope = workspace.enter();
         let kept = comb(&scope);
         let mut large = scope.alloc(4 * PAGE).unwrap();
         large.fill(&Pattern::byte(1)).unwrap();
         assert_intact(&kept);
         assert_eq!(scope.stats().peak_reserved_bytes, pages * PAGE);
-        assert_eq!(
-            at_first - backend.gpu().memory_use(0).unwrap().free_bytes,
-            pages * PAGE
-        );
+        assert_eq!(at_first - backend.gpu().memory_use(0).unwrap().free_bytes, pages * PAGE);
     });
 }
 
@@ -77,14 +60,8 @@ fn trimming_keeps_only_live_memory_and_the_floor(
     #[values(GPU, MemoryKind::Pinned, MemoryKind::Host)] memory: MemoryKind,
 ) {
     on_one_gpu(|backend| {
-        let workspace = Workspace::new(
-            backend,
-            Config {
-                min_bytes: PAGE,
-                ..Config::on(memory)
-            },
-        )
-        .unwrap();
+        let workspace =
+            Workspace::new(backend, Config { min_bytes: PAGE, ..Config::on(memory) }).unwrap();
         let scope = workspace.enter();
         let kept = comb(&scope);
         let before = scope.stats().reserved_bytes;
@@ -102,11 +79,7 @@ fn out_of_memory_gives_the_figures_and_leaves_it_usable() {
     on_one_gpu(|backend| {
         let workspace = Workspace::new(
             backend,
-            Config {
-                max_bytes: 8 * PAGE,
-                remap: false,
-                ..Config::default()
-            },
+            Config { max_bytes: 8 * PAGE, remap: false, ..Config::default() },
         )
         .unwrap();
         let scope = workspace.enter();
@@ -128,11 +101,7 @@ fn out_of_memory_gives_the_figures_and_leaves_it_usable() {
                 }
             );
         }
-        scope
-            .alloc(4 * PAGE)
-            .unwrap()
-            .fill(&Pattern::byte(1))
-            .unwrap();
+        scope.alloc(4 * PAGE).unwrap().fill(&Pattern::byte(1)).unwrap();
         assert_intact(&kept);
     });
 }
@@ -140,22 +109,13 @@ fn out_of_memory_gives_the_figures_and_leaves_it_usable() {
 #[test]
 fn a_full_gpu_is_out_of_memory_but_free_pages_still_serve() {
     nodes(1).run(|rank| {
-        let workspace = Workspace::new(
-            rank.backend(),
-            Config {
-                remap: false,
-                ..Config::default()
-            },
-        )
-        .unwrap();
+        let workspace =
+            Workspace::new(rank.backend(), Config { remap: false, ..Config::default() }).unwrap();
         let scope = workspace.enter();
         let _kept = comb(&scope);
         rank.inject(Fault::GpuOutOfMemory { rank: 0 });
         let _large = scope.alloc(3 * PAGE).unwrap();
-        assert!(matches!(
-            scope.alloc(2 * PAGE),
-            Err(WorkspaceError::OutOfMemory(_))
-        ));
+        assert!(matches!(scope.alloc(2 * PAGE), Err(WorkspaceError::OutOfMemory(_))));
         scope.alloc(PAGE).unwrap();
     });
 }
@@ -163,27 +123,17 @@ fn a_full_gpu_is_out_of_memory_but_free_pages_still_serve() {
 #[test]
 fn an_initial_size_is_mapped_at_once() {
     on_one_gpu(|backend| {
-        let workspace = Workspace::new(
-            backend,
-            Config {
-                initial_bytes: 10 * PAGE,
-                ..Config::default()
-            },
-        )
-        .unwrap();
+        let workspace =
+            Workspace::new(backend, Config { initial_bytes: 10 * PAGE, ..Config::default() })
+                .unwrap();
         let at_first = workspace.stats();
         workspace.enter().alloc(13 * PAGE).unwrap();
         assert_eq!(
             (at_first.reserved_bytes, at_first.driver_calls),
             (13 * PAGE, workspace.stats().driver_calls)
         );
-        let too_much = Workspace::new(
-            backend,
-            Config {
-                initial_bytes: 1 << 40,
-                ..Config::default()
-            },
-        );
+        let too_much =
+            Workspace::new(backend, Config { initial_bytes: 1 << 40, ..Config::default() });
         assert!(matches!(too_much, Err(WorkspaceError::OutOfMemory(_))));
     });
 }
@@ -193,10 +143,7 @@ fn a_buffer_that_outlives_its_workspace_keeps_only_its_own_pages() {
     on_one_gpu(|backend| {
         let at_first = backend.gpu().memory_use(0).unwrap().free_bytes;
         let kept = comb(&Workspace::gpu(backend, 0).unwrap().enter());
-        assert_eq!(
-            at_first - backend.gpu().memory_use(0).unwrap().free_bytes,
-            4 * PAGE
-        );
+        assert_eq!(at_first - backend.gpu().memory_use(0).unwrap().free_bytes, 4 * PAGE);
         assert!(kept[0].to_vec().is_err());
     });
 }

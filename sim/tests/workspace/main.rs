@@ -35,13 +35,8 @@ fn on_one_gpu(test: impl Fn(&SimBackend)) {
 /// Holds back the stream's later work for longer than any test's calls take.
 fn stall(stream: &Stream) {
     // SAFETY: the kernel touches no memory.
-    unsafe {
-        stream
-            .backend()
-            .gpu()
-            .run(stream.raw(), &Kernel::Busy(Duration::from_secs(5)))
-    }
-    .unwrap();
+    unsafe { stream.backend().gpu().run(stream.raw(), &Kernel::Busy(Duration::from_secs(5))) }
+        .unwrap();
     stream.note_raw_work();
 }
 

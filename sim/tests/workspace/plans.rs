@@ -25,15 +25,9 @@ fn awkward_step(workspace: &Workspace, stream: &Stream, last_pages: u64) -> Buff
 #[case::unplanned(Learning::None, 14)]
 fn a_repeating_step_ends_up_without_driver_calls(#[case] learning: Learning, #[case] pages: u64) {
     on_one_gpu(|backend| {
-        let config = Config {
-            learning,
-            wait: Wait::BeforeGrowing,
-            ..Config::default()
-        };
-        let (workspace, stream) = (
-            Workspace::new(backend, config).unwrap(),
-            Stream::new(backend, 0).unwrap(),
-        );
+        let config = Config { learning, wait: Wait::BeforeGrowing, ..Config::default() };
+        let (workspace, stream) =
+            (Workspace::new(backend, config).unwrap(), Stream::new(backend, 0).unwrap());
         let step = |_| {
             drop(awkward_step(&workspace.enter(), &stream, 8));
             workspace.stats()
@@ -56,10 +50,8 @@ fn a_step_that_differs_falls_back_and_the_plan_returns(
     #[case] keep: bool,
 ) {
     on_one_gpu(|backend| {
-        let (workspace, stream) = (
-            Workspace::gpu(backend, 0).unwrap(),
-            Stream::new(backend, 0).unwrap(),
-        );
+        let (workspace, stream) =
+            (Workspace::gpu(backend, 0).unwrap(), Stream::new(backend, 0).unwrap());
         let scope = workspace.enter();
         let step = |pages| {
             let block = awkward_step(&scope, &stream, pages);
@@ -90,14 +82,9 @@ fn blocks_that_live_into_the_next_step_are_planned_too(
     #[values(true, false)] freed_before_successor: bool,
 ) {
     on_one_gpu(|backend| {
-        let config = Config {
-            wait: Wait::BeforeGrowing,
-            ..Config::default()
-        };
-        let (workspace, stream) = (
-            Workspace::new(backend, config).unwrap(),
-            Stream::new(backend, 0).unwrap(),
-        );
+        let config = Config { wait: Wait::BeforeGrowing, ..Config::default() };
+        let (workspace, stream) =
+            (Workspace::new(backend, config).unwrap(), Stream::new(backend, 0).unwrap());
         let (scope, mut carried) = (workspace.enter(), None);
         let step = |_| {
             carried.take_if(|_| freed_before_successor);
@@ -107,17 +94,10 @@ fn blocks_that_live_into_the_next_step_are_planned_too(
         };
         let stats: Vec<_> = (0..20).map(step).collect();
         assert_eq!(
-            (
-                stats[19].planned_steps - stats[9].planned_steps,
-                stats[19].driver_calls
-            ),
+            (stats[19].planned_steps - stats[9].planned_steps, stats[19].driver_calls),
             (10, stats[9].driver_calls)
         );
-        assert!(
-            stats[19].reserved_bytes <= stats[19].peak_live_bytes + PAGE,
-            "{:?}",
-            stats[19]
-        );
+        assert!(stats[19].reserved_bytes <= stats[19].peak_live_bytes + PAGE, "{:?}", stats[19]);
         stream.synchronize().unwrap();
     });
 }

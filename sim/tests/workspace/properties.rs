@@ -38,22 +38,14 @@ fn any_config(random: &mut Rng) -> Config {
             ),
             learning: pick(
                 random,
-                &[
-                    Learning::None,
-                    Learning::OverTime { cycles: 2 },
-                    Learning::Plan,
-                    Learning::Plan,
-                ],
+                &[Learning::None, Learning::OverTime { cycles: 2 }, Learning::Plan, Learning::Plan],
             ),
             reset: pick(random, &[Reset::Scope, Reset::Ring]),
             mirroring: pick(random, &[Mirroring::Off, Mirroring::Full]),
             initial_bytes: pick(random, &[0, 0, 5 * MIB]),
             min_bytes: pick(random, &[0, 0, 3 * MIB]),
             max_bytes: pick(random, &[0, 0, 16 * MIB]),
-            wait: pick(
-                random,
-                &[Wait::Never, Wait::BeforeFailing, Wait::BeforeGrowing],
-            ),
+            wait: pick(random, &[Wait::Never, Wait::BeforeFailing, Wait::BeforeGrowing]),
             window_bytes: pick(random, &[PAGE, 4 * PAGE]),
             ..Config::on(pick(random, &[GPU, GPU, MemoryKind::Pinned]))
         };
@@ -81,39 +73,21 @@ impl Program<'_> {
     fn alloc(&mut self, random: &mut Rng, len: u64) -> Result<Held, WorkspaceError> {
         let stream = &self.streams[random.usize(..self.streams.len())];
         let mut request = Request::bytes(len);
-        request = if random.u8(..4) > 0 {
-            request.on(stream)
-        } else {
-            request
-        };
+        request = if random.u8(..4) > 0 { request.on(stream) } else { request };
         request = if random.u8(..4) == 0 && self.config.mirroring == Mirroring::Full {
             request.host()
         } else {
             request
         };
         let zeroed = random.u8(..8) == 0;
-        let mut buffer = self
-            .workspace
-            .request(if zeroed { request.zeroed() } else { request })?;
+        let mut buffer = self.workspace.request(if zeroed { request.zeroed() } else { request })?;
         assert!(
             buffer.len() == len
-                && buffer
-                    .span()
-                    .address()
-                    .is_multiple_of(self.config.alignment_bytes)
+                && buffer.span().address().is_multiple_of(self.config.alignment_bytes)
         );
-        assert!(
-            !self
-                .held
-                .iter()
-                .any(|held| overlap(held.buffer.span(), buffer.span()))
-        );
+        assert!(!self.held.iter().any(|held| overlap(held.buffer.span(), buffer.span())));
         self.fills += 1;
-        let contents = if zeroed {
-            Pattern::byte(0)
-        } else {
-            Pattern::seeded(self.fills)
-        };
+        let contents = if zeroed { Pattern::byte(0) } else { Pattern::seeded(self.fills) };
         if !zeroed {
             stream.fill(&mut buffer, &contents)?;
         }
@@ -147,11 +121,7 @@ impl Program<'_> {
                 stream.fill(&mut front, &Pattern::byte(1))?;
                 self.streams[0].fill(&mut buffer, &Pattern::byte(2))?;
             }
-            16 => drop(
-                self.held[index]
-                    .buffer
-                    .pieces(&self.nic, Access::LOCAL_WRITE)?,
-            ),
+            16 => drop(self.held[index].buffer.pieces(&self.nic, Access::LOCAL_WRITE)?),
             17 => {
                 let Held { buffer, contents } = &self.held[index];
                 assert_eq!(buffer.compare(contents, 1)?, 0);
@@ -165,11 +135,8 @@ impl Program<'_> {
 
     fn check_counters(&self) {
         let (stats, alignment) = (self.workspace.stats(), self.config.alignment_bytes);
-        let live: u64 = self
-            .held
-            .iter()
-            .map(|held| held.buffer.len().next_multiple_of(alignment))
-            .sum();
+        let live: u64 =
+            self.held.iter().map(|held| held.buffer.len().next_multiple_of(alignment)).sum();
         assert_eq!(stats.live_bytes, live);
         assert!(live <= stats.reserved_bytes && stats.reserved_bytes <= stats.peak_reserved_bytes);
         assert!(self.config.max_bytes == 0 || stats.capacity_bytes <= self.config.max_bytes);
@@ -182,29 +149,14 @@ fn run_program(rank: &Rank, faults: bool) -> Result<(), Box<dyn std::error::Erro
     let mut random = Rng::with_seed(backend.host().random());
     let config = any_config(&mut random);
     let workspace = Workspace::new(backend, config.clone())?;
-    let streams = (0..random.usize(1..=3))
-        .map(|_| Stream::new(backend, 0))
-        .collect::<Result<Vec<_>, _>>()?;
-    let nic = Nic::open(
-        backend,
-        &backend.verbs().device_names()?[0],
-        &Default::default(),
-    )?;
-    let mut program = Program {
-        workspace: &workspace,
-        config,
-        streams,
-        nic,
-        held: Vec::new(),
-        fills: 0,
-    };
+    let streams =
+        (0..random.usize(1..=3)).map(|_| Stream::new(backend, 0)).collect::<Result<Vec<_>, _>>()?;
+    let nic = Nic::open(backend, &backend.verbs().device_names()?[0], &Default::default())?;
+    let mut program =
+        Program { workspace: &workspace, config, streams, nic, held: Vec::new(), fills: 0 };
     let (mut scope, script, closes) = (workspace.enter(), random.u64(..), random.bool());
     for _ in 0..8 {
-        let mut step = Rng::with_seed(if random.u8(..5) > 0 {
-            script
-        } else {
-            random.u64(..)
-        });
+        let mut step = Rng::with_seed(if random.u8(..5) > 0 { script } else { random.u64(..) });
         let earlier = std::mem::take(&mut program.held);
         for _ in 0..20 {
             match program.act(&mut step) {
@@ -215,10 +167,7 @@ fn run_program(rank: &Rank, faults: bool) -> Result<(), Box<dyn std::error::Erro
             }
         }
         let reused = |old: &Held| {
-            program
-                .held
-                .iter()
-                .any(|new| overlap(old.buffer.span(), new.buffer.span()))
+            program.held.iter().any(|new| overlap(old.buffer.span(), new.buffer.span()))
         };
         assert!(!earlier.iter().any(reused));
         drop(earlier);
@@ -245,14 +194,6 @@ fn no_overlap_misalignment_early_reuse_or_leak() {
 #[test]
 fn nor_after_faults() {
     use FaultKind::*;
-    let kinds = [
-        GpuOutOfMemory,
-        GpuSticky,
-        Bar1Exhausted,
-        MemlockExhausted,
-        FailCall,
-    ];
-    nodes(1)
-        .random_faults(2, &kinds)
-        .explore(0..150, |rank| drop(run_program(rank, true)));
+    let kinds = [GpuOutOfMemory, GpuSticky, Bar1Exhausted, MemlockExhausted, FailCall];
+    nodes(1).random_faults(2, &kinds).explore(0..150, |rank| drop(run_program(rank, true)));
 }

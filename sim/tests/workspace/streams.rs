@@ -28,17 +28,11 @@ fn only_its_own_stream_gets_a_busy_block() {
         let (workspace, [own, other]) = (Workspace::gpu(backend, 0).unwrap(), two_streams(backend));
         let scope = workspace.enter();
         let busy = busy_block(&scope, &own, MIB).span();
-        let strangers = [
-            scope.alloc_on(&other, MIB).unwrap(),
-            scope.alloc(MIB).unwrap(),
-        ];
+        let strangers = [scope.alloc_on(&other, MIB).unwrap(), scope.alloc(MIB).unwrap()];
         assert!(!strangers.iter().any(|buffer| overlap(buffer.span(), busy)));
         let mut again = scope.alloc_on(&own, MIB).unwrap();
         assert_eq!(again.span().address(), busy.address());
-        assert!(
-            !again.poll_ready(Intent::Write).unwrap(),
-            "the old work is still to come"
-        );
+        assert!(!again.poll_ready(Intent::Write).unwrap(), "the old work is still to come");
         other.fill(&mut again, &Pattern::byte(2)).unwrap();
         own.synchronize().unwrap();
         assert_eq!(again.compare(&Pattern::byte(2), 1).unwrap(), 0);
@@ -48,19 +42,14 @@ fn only_its_own_stream_gets_a_busy_block() {
 #[test]
 fn reuse_on_one_stream_makes_no_driver_call() {
     nodes(1).run(|rank| {
-        let (workspace, [stream, _]) = (
-            Workspace::gpu(rank.backend(), 0).unwrap(),
-            two_streams(rank.backend()),
-        );
+        let (workspace, [stream, _]) =
+            (Workspace::gpu(rank.backend(), 0).unwrap(), two_streams(rank.backend()));
         let scope = workspace.enter();
         let busy: Vec<Buffer> = (0..10).map(|_| busy_block(&scope, &stream, MIB)).collect();
         rank.inject(Fault::FailCall { rank: 0 });
         drop(busy);
         let again = scope.alloc_on(&stream, 10 * MIB).unwrap();
-        assert!(
-            stream.fence().is_err(),
-            "this is the first call since the fault"
-        );
+        assert!(stream.fence().is_err(), "this is the first call since the fault");
         again.wait(Intent::Write).unwrap();
     });
 }
@@ -91,15 +80,8 @@ fn a_block_that_a_side_stream_reads_needs_no_record_stream() {
 #[case::refuses(Wait::Never, false)]
 fn at_the_limit_it_waits_for_a_stream_if_it_may(#[case] wait: Wait, #[case] served: bool) {
     on_one_gpu(|backend| {
-        let workspace = Workspace::new(
-            backend,
-            Config {
-                max_bytes: PAGE,
-                wait,
-                ..Config::default()
-            },
-        )
-        .unwrap();
+        let workspace =
+            Workspace::new(backend, Config { max_bytes: PAGE, wait, ..Config::default() }).unwrap();
         let (scope, [stream, _]) = (workspace.enter(), two_streams(backend));
         drop(busy_block(&scope, &stream, PAGE));
         match scope.alloc(PAGE) {
@@ -153,23 +135,14 @@ fn a_raw_pointer_that_outlives_its_scope_is_a_finding() {
         let _successor = scope.alloc(4096).unwrap();
         // SAFETY: it is not, which is the point.
         unsafe {
-            rank.backend().gpu().run(
-                stream.raw(),
-                &Kernel::Fill {
-                    target,
-                    pattern: Pattern::byte(1),
-                },
-            )
+            rank.backend()
+                .gpu()
+                .run(stream.raw(), &Kernel::Fill { target, pattern: Pattern::byte(1) })
         }
         .unwrap();
         stream.synchronize().unwrap();
     });
-    assert!(
-        outcome
-            .finding(FindingKind::UseAfterScope)
-            .to_string()
-            .contains("activations")
-    );
+    assert!(outcome.finding(FindingKind::UseAfterScope).to_string().contains("activations"));
 }
 
 #[rstest]
@@ -180,23 +153,14 @@ fn raw_work_on_a_side_stream_is_safe_only_if_it_is_recorded(#[values(true, false
             AddressAllocator::new(rank.backend(), "runtime", Config::default()).unwrap();
         // SAFETY: the block is live when its work is enqueued.
         let fill = |stream: &Stream, target| unsafe {
-            gpu.run(
-                stream.raw(),
-                &Kernel::Fill {
-                    target,
-                    pattern: Pattern::byte(1),
-                },
-            )
+            gpu.run(stream.raw(), &Kernel::Fill { target, pattern: Pattern::byte(1) })
         };
         let block = allocator.alloc(&main, MIB).unwrap();
         stall(&side);
         fill(&side, block).unwrap();
         assert!(!recorded || allocator.record_stream(block.address(), &side));
         allocator.free(block.address()).unwrap();
-        assert!(matches!(
-            allocator.free(block.address()),
-            Err(WorkspaceError::NoSuchBlock(_))
-        ));
+        assert!(matches!(allocator.free(block.address()), Err(WorkspaceError::NoSuchBlock(_))));
         fill(&main, allocator.alloc(&main, MIB).unwrap()).unwrap();
         gpu.synchronize_gpu(0).unwrap();
     });

@@ -22,10 +22,7 @@ fn open_nic(backend: &SimBackend, index: usize) -> Nic<SimBackend> {
 
 fn keys(buffer: &Buffer, nic: &Nic<SimBackend>) -> Vec<u32> {
     let pieces = buffer.pieces(nic, Access::LOCAL_WRITE).unwrap().unwrap();
-    assert_eq!(
-        pieces.iter().map(|piece| piece.span.len).sum::<u64>(),
-        buffer.len()
-    );
+    assert_eq!(pieces.iter().map(|piece| piece.span.len).sum::<u64>(), buffer.len());
     pieces.iter().map(|piece| piece.keys.local.0).collect()
 }
 
@@ -42,10 +39,8 @@ fn connect(rank: &Rank) -> (Endpoint<SimBackend>, Channel<SimBackend>) {
 #[test]
 fn each_window_is_registered_once_for_each_nic() {
     on_one_gpu(|backend| {
-        let (workspace, nics) = (
-            Workspace::gpu(backend, 0).unwrap(),
-            [0, 1].map(|index| open_nic(backend, index)),
-        );
+        let (workspace, nics) =
+            (Workspace::gpu(backend, 0).unwrap(), [0, 1].map(|index| open_nic(backend, index)));
         let (scope, mut seen, mut held) = (workspace.enter(), BTreeSet::new(), Vec::new());
         for _ in 0..20 {
             let buffer = scope.alloc(3 * MIB).unwrap();
@@ -55,11 +50,7 @@ fn each_window_is_registered_once_for_each_nic() {
             held.push(buffer);
         }
         assert_eq!((seen.len(), scope.stats().reserved_bytes), (4, 2 * WINDOW));
-        assert_eq!(
-            keys(&held[10], &nics[0]).len(),
-            2,
-            "it straddles the two windows"
-        );
+        assert_eq!(keys(&held[10], &nics[0]).len(), 2, "it straddles the two windows");
     });
 }
 
@@ -68,20 +59,13 @@ fn registered_pages_stay_until_their_whole_window_is_free() {
     on_one_gpu(|backend| {
         let (workspace, nic) = (Workspace::gpu(backend, 0).unwrap(), open_nic(backend, 0));
         let scope = workspace.enter();
-        let (large, small) = (
-            scope.alloc(WINDOW - PAGE).unwrap(),
-            scope.alloc(PAGE).unwrap(),
-        );
+        let (large, small) = (scope.alloc(WINDOW - PAGE).unwrap(), scope.alloc(PAGE).unwrap());
         let key = keys(&small, &nic);
         drop(large);
         drop(scope.alloc(WINDOW).unwrap());
         scope.trim().unwrap();
         assert_eq!(
-            (
-                scope.stats().remapped_pages,
-                scope.stats().reserved_bytes,
-                keys(&small, &nic)
-            ),
+            (scope.stats().remapped_pages, scope.stats().reserved_bytes, keys(&small, &nic)),
             (0, WINDOW, key)
         );
         drop(small);
@@ -93,14 +77,8 @@ fn registered_pages_stay_until_their_whole_window_is_free() {
 #[test]
 fn a_window_shrinks_where_it_cannot_be_filled() {
     on_one_gpu(|backend| {
-        let workspace = Workspace::new(
-            backend,
-            Config {
-                max_bytes: 3 * PAGE,
-                ..Config::default()
-            },
-        )
-        .unwrap();
+        let workspace =
+            Workspace::new(backend, Config { max_bytes: 3 * PAGE, ..Config::default() }).unwrap();
         let (scope, nic) = (workspace.enter(), open_nic(backend, 0));
         let first = scope.alloc(PAGE).unwrap();
         let key = keys(&first, &nic);
@@ -113,47 +91,31 @@ fn buffers_cross_a_channel_while_both_workspaces_churn(
     #[values((2, 1), (1, 2))] layout: (usize, usize),
     #[values(Spill::Grow, Spill::Reallocate)] spill: Spill,
 ) {
-    Sim::new(
-        Cluster::preset("h100-ndr")
-            .nodes(layout.0)
-            .gpus_per_node(layout.1),
-    )
-    .explore(0..3, |rank| {
-        let (backend, gpu) = (rank.backend(), rank.gpu());
-        let config = Config {
-            spill,
-            window_bytes: 2 * PAGE,
-            ..Config::on(MemoryKind::Gpu(gpu))
-        };
-        let (workspace, stream) = (
-            Workspace::new(backend, config).unwrap(),
-            Stream::new(backend, gpu).unwrap(),
-        );
-        let (_endpoint, channel) = connect(rank);
-        for (turn, len) in (0..).zip([100, 5 * MIB, 64, 11 * MIB + 4, MIB, 7 * MIB]) {
-            let scope = workspace.enter();
-            let _shifts_the_windows = scope.alloc(MIB * rank.index() as u64).unwrap();
-            let (mut ours, theirs) = (
-                scope.alloc_on(&stream, len).unwrap(),
-                scope.alloc(len).unwrap(),
-            );
-            stream
-                .fill(&mut ours, &Pattern::seeded(2 * turn + rank.index() as u64))
-                .unwrap();
-            let (received, sent) = (channel.recv(theirs, &stream), channel.send(ours, &stream));
-            stream
-                .fill(
-                    &mut scope.alloc_on(&stream, len).unwrap(),
-                    &Pattern::byte(0),
-                )
-                .unwrap();
-            scope.trim().unwrap();
-            sent.wait().unwrap();
-            let expected = Pattern::seeded(2 * turn + 1 - rank.index() as u64);
-            assert_eq!(received.wait().unwrap().compare(&expected, 1).unwrap(), 0);
-        }
-        rank.barrier();
-    });
+    Sim::new(Cluster::preset("h100-ndr").nodes(layout.0).gpus_per_node(layout.1)).explore(
+        0..3,
+        |rank| {
+            let (backend, gpu) = (rank.backend(), rank.gpu());
+            let config =
+                Config { spill, window_bytes: 2 * PAGE, ..Config::on(MemoryKind::Gpu(gpu)) };
+            let (workspace, stream) =
+                (Workspace::new(backend, config).unwrap(), Stream::new(backend, gpu).unwrap());
+            let (_endpoint, channel) = connect(rank);
+            for (turn, len) in (0..).zip([100, 5 * MIB, 64, 11 * MIB + 4, MIB, 7 * MIB]) {
+                let scope = workspace.enter();
+                let _shifts_the_windows = scope.alloc(MIB * rank.index() as u64).unwrap();
+                let (mut ours, theirs) =
+                    (scope.alloc_on(&stream, len).unwrap(), scope.alloc(len).unwrap());
+                stream.fill(&mut ours, &Pattern::seeded(2 * turn + rank.index() as u64)).unwrap();
+                let (received, sent) = (channel.recv(theirs, &stream), channel.send(ours, &stream));
+                stream.fill(&mut scope.alloc_on(&stream, len).unwrap(), &Pattern::byte(0)).unwrap();
+                scope.trim().unwrap();
+                sent.wait().unwrap();
+                let expected = Pattern::seeded(2 * turn + 1 - rank.index() as u64);
+                assert_eq!(received.wait().unwrap().compare(&expected, 1).unwrap(), 0);
+            }
+            rank.barrier();
+        },
+    );
 }
 
 #[test]
@@ -168,19 +130,12 @@ fn a_send_in_flight_survives_its_scope_and_its_workspace() {
             stream.fill(&mut buffer, &Pattern::seeded(1)).unwrap();
             let sent = channel.send(buffer, &stream);
             drop(scope);
-            workspace
-                .enter()
-                .local(PAGE)
-                .unwrap()
-                .fill(&Pattern::byte(0))
-                .unwrap();
+            workspace.enter().local(PAGE).unwrap().fill(&Pattern::byte(0)).unwrap();
             drop(workspace);
             sent.wait().unwrap();
         } else {
-            let received = channel
-                .recv(Buffer::gpu(backend, 0, PAGE).unwrap(), &stream)
-                .wait()
-                .unwrap();
+            let received =
+                channel.recv(Buffer::gpu(backend, 0, PAGE).unwrap(), &stream).wait().unwrap();
             assert_eq!(received.compare(&Pattern::seeded(1), 1).unwrap(), 0);
         }
         rank.barrier();

@@ -130,11 +130,7 @@ impl<B: Backend> Link<B> {
         }
         for event in events.drain(..) {
             match event {
-                Event::Done {
-                    token,
-                    result,
-                    buffer,
-                } => {
+                Event::Done { token, result, buffer } => {
                     result?;
                     done(token, buffer.context("a transfer has lost its buffer")?);
                 }

@@ -46,10 +46,7 @@ pub(super) fn config<B: Backend>(cx: &Context<'_, B>) -> Result<Config> {
 pub(super) fn bandwidth<B: Backend>(cx: &mut Context<'_, B>) -> Result<()> {
     let (options, link) = (cx.options, Link::open(cx)?);
     let first = cx.job.rank() == 0;
-    let (sends, receives) = (
-        first || options.bidirectional,
-        !first || options.bidirectional,
-    );
+    let (sends, receives) = (first || options.bidirectional, !first || options.bidirectional);
     cx.edit(|result| {
         if let Some(depth) = options.depth {
             result.set("depth", depth);
@@ -116,8 +113,5 @@ fn half_round_trip<B: Backend>(
     let (times, bottleneck) = cx.watching(|| play(iterations))?;
     let half_us = |time: &Duration| time.as_secs_f64() * 1e6 / 2.0;
     let times_us: Vec<f64> = times.iter().map(half_us).collect();
-    Ok(Point {
-        bottleneck,
-        ..latency_point(bytes, &times_us)
-    })
+    Ok(Point { bottleneck, ..latency_point(bytes, &times_us) })
 }

@@ -64,9 +64,7 @@ impl<'a, B: Backend> Pages<'a, B> {
         contents: impl Fn(u64) -> Pattern,
     ) -> Result<Region<B>> {
         let mut buffer = link.workspace.alloc(2 * used * page_bytes)?;
-        each_page(&mut buffer, page_bytes, |index, page| {
-            Ok(page.fill(&contents(index))?)
-        })?;
+        each_page(&mut buffer, page_bytes, |index, page| Ok(page.fill(&contents(index))?))?;
         Ok(link.endpoint.expose(buffer, Rights::Write)?)
     }
 
@@ -84,9 +82,7 @@ impl<'a, B: Backend> Pages<'a, B> {
         let target =
             receives.then(|| Self::expose(link, (ring.slots, bytes), |_| Pattern::byte(0)));
         let target = cx.agree(target.transpose())?;
-        let targets = cx
-            .job
-            .all_gather(&target.as_ref().map(Region::descriptor))?;
+        let targets = cx.job.all_gather(&target.as_ref().map(Region::descriptor))?;
         Ok(Self {
             link,
             ring,

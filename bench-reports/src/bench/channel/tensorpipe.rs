@@ -71,10 +71,7 @@ impl<B: Backend> Peer<B> {
         };
         let data = verbs::connect(cx, &needs(1, largest))?;
         let control_ring = Ring::new(CONTROL_BYTES, 2, SLOTS, SLOTS);
-        let inline = Needs {
-            inline_bytes: CONTROL_BYTES as u32,
-            ..needs(2, control_ring)
-        };
+        let inline = Needs { inline_bytes: CONTROL_BYTES as u32, ..needs(2, control_ring) };
         let mut control = cx.agree(Connection::new(data.nic.clone(), MemoryKind::Host, &inline))?;
         let cards = cx.job.all_gather(&control.card())?;
         cx.agree(control.connect(&cards[1 - cx.job.rank()], inline.inline_bytes.into()))?;
@@ -161,11 +158,7 @@ impl<B: Backend> Peer<B> {
         let Some(cuda) = &self.cuda else {
             return Ok(());
         };
-        while !self
-            .backend
-            .gpu()
-            .query_event(&cuda.events[half as usize])?
-        {}
+        while !self.backend.gpu().query_event(&cuda.events[half as usize])? {}
         self.backend.gpu().buffer_id(cuda.tensor())?;
         Ok(())
     }

@@ -79,9 +79,7 @@ impl<'a, B: Backend> Traffic<'a, B> {
     /// Submits what there is room for, of the messages up to these numbers.
     #[inline]
     fn submit(&mut self, sends: u64, receives: u64) {
-        let Link {
-            channel, stream, ..
-        } = self.link;
+        let Link { channel, stream, .. } = self.link;
         let sends = sends.min(self.sources.finished + self.ring.slots);
         let mut batch = self.link.endpoint.batch();
         while let Some((buffer, place)) = self.sources.next(sends) {
@@ -153,9 +151,7 @@ impl<'a, B: Backend> Traffic<'a, B> {
     pub fn wrong_bytes(&self) -> Result<u64> {
         let (slots, end) = (self.ring.slots, self.targets.finished);
         let wrong_in = |message: u64| {
-            let sent = self
-                .ring
-                .pattern(2 * (message % (slots + 1)) + 1 - self.link.rank);
+            let sent = self.ring.pattern(2 * (message % (slots + 1)) + 1 - self.link.rank);
             let target = self.targets.buffers[(message % slots) as usize].as_ref();
             Ok(target.expect("nothing is in flight").compare(&sent, 1)?)
         };

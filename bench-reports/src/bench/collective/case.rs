@@ -60,13 +60,7 @@ impl Case {
         if root >= ranks {
             return refuse(format!("--root {root}: the ranks are 0 to {}", ranks - 1));
         }
-        let case = |data_type, op| Self {
-            what,
-            ranks,
-            data_type,
-            op,
-            root,
-        };
+        let case = |data_type, op| Self { what, ranks, data_type, op, root };
         let of_type = |data_type| ops.iter().map(move |&op| case(data_type, op));
         Ok(types.into_iter().flat_map(of_type).collect())
     }
@@ -103,12 +97,7 @@ impl Case {
         let mut sizes: Vec<_> = rounded.filter(|&size| size > 0).collect();
         sizes.dedup();
         if sizes.is_empty() {
-            let Self {
-                what,
-                ranks,
-                data_type,
-                ..
-            } = self;
+            let Self { what, ranks, data_type, .. } = self;
             return refuse(format!(
                 "{what} of {data_type} among {ranks} ranks needs at least {unit} bytes: raise -e"
             ));

@@ -42,12 +42,8 @@ pub(super) fn run<B: Backend>(cx: &mut Context<'_, B>) -> Result<()> {
         MemoryKind::Gpu(gpu) => Some(cx.agree(Stream::new(&cx.backend, gpu))?),
         _ => None,
     };
-    let mut runner = Runner {
-        world,
-        stream,
-        host: cx.backend.host().share(),
-        blocking: cx.options.blocking,
-    };
+    let mut runner =
+        Runner { world, stream, host: cx.backend.host().share(), blocking: cx.options.blocking };
     for case in cases {
         let sizes = case.sizes(&cx.sizes())?;
         cx.begin(|result| {
@@ -136,13 +132,10 @@ impl<B: Backend> Runner<B> {
         // `-n 1` asks for a single operation.
         if case.what != What::Sendrecv && cx.options.iterations != Some(1) {
             with_part(output, 0, bytes, |whole| {
-                let fill =
-                    |whole: &mut Buffer<B>| {
-                        whole.fill(&Pattern::byte(POISON))?;
-                        payload.with_own(whole, payload.input_bytes, |it| {
-                            Ok(it.fill(&payload.input)?)
-                        })
-                    };
+                let fill = |whole: &mut Buffer<B>| {
+                    whole.fill(&Pattern::byte(POISON))?;
+                    payload.with_own(whole, payload.input_bytes, |it| Ok(it.fill(&payload.input)?))
+                };
                 fill(whole)?;
                 let point = cx.measure(bytes, |count| self.time(case, None, whole, count))?;
                 in_place_time_us = Some(point.time_us);
@@ -185,11 +178,7 @@ impl<B: Backend> Runner<B> {
                 None => Buffers::InPlace(output),
             };
             case.enqueue(&mut self.world, buffers, self.stream.as_ref())?;
-            if let Some(stream) = self
-                .stream
-                .as_ref()
-                .filter(|_| self.blocking || done == count)
-            {
+            if let Some(stream) = self.stream.as_ref().filter(|_| self.blocking || done == count) {
                 stream.synchronize()?;
             }
         }

@@ -49,10 +49,7 @@ impl Payload {
         if op == Op::Avg {
             last.apply(&mut result, &vec![0; terms.len()]);
         }
-        Ok(Some(Reduced {
-            terms: Pattern::new(&terms)?,
-            result: Pattern::new(&result)?,
-        }))
+        Ok(Some(Reduced { terms: Pattern::new(&terms)?, result: Pattern::new(&result)? }))
     }
 
     pub fn new(case: &Case, rank: usize, bytes: u64, reduced: Option<&Reduced>) -> Self {
@@ -112,21 +109,11 @@ impl Payload {
 /// One tile of a rank's input.
 fn terms(data_type: DataType, op: Op, rank: usize, ranks: usize) -> Vec<u8> {
     let noise = Pattern::seeded(rank as u64).to_vec(TILE_ELEMENTS * size_of::<u64>());
-    let words = noise
-        .as_chunks()
-        .0
-        .iter()
-        .map(|&word| u64::from_le_bytes(word));
+    let words = noise.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word));
     let mut tile = Vec::new();
     for (index, word) in words.enumerate() {
         let float = |digits| {
-            float_term(
-                op,
-                word,
-                (rank + index * ranks / TILE_ELEMENTS) % ranks,
-                ranks,
-                digits,
-            )
+            float_term(op, word, (rank + index * ranks / TILE_ELEMENTS) % ranks, ranks, digits)
         };
         match data_type {
             DataType::F16 => tile.extend(f16::from_f64(float(f16::MANTISSA_DIGITS)).to_le_bytes()),
@@ -165,19 +152,12 @@ mod tests {
     #[test]
     fn terms_give_one_result_in_any_order_and_it_needs_every_rank() {
         for &data_type in DataType::VARIANTS {
-            for (op, ranks) in [
-                (Op::Sum, 3),
-                (Op::Sum, 1000),
-                (Op::Prod, 17),
-                (Op::Prod, 300),
-            ] {
+            for (op, ranks) in [(Op::Sum, 3), (Op::Sum, 1000), (Op::Prod, 17), (Op::Prod, 300)] {
                 let reduce = |order: &mut dyn Iterator<Item = usize>| {
-                    order
-                        .map(|rank| terms(data_type, op, rank, ranks))
-                        .reduce(|mut left, right| {
-                            op.last_step(data_type, ranks).apply(&mut left, &right);
-                            left
-                        })
+                    order.map(|rank| terms(data_type, op, rank, ranks)).reduce(|mut left, right| {
+                        op.last_step(data_type, ranks).apply(&mut left, &right);
+                        left
+                    })
                 };
                 let result = reduce(&mut (0..ranks));
                 assert_eq!(result, reduce(&mut (0..ranks).rev()), "{data_type} {op}");

@@ -28,11 +28,7 @@ pub enum Event {
     Skipped(String),
     /// The simulator has run it.
     #[allow(missing_docs)]
-    Simulated {
-        trace_hash: u64,
-        errors: Vec<String>,
-        warnings: Vec<String>,
-    },
+    Simulated { trace_hash: u64, errors: Vec<String>, warnings: Vec<String> },
     /// A signal asks the program to stop.
     Interrupted,
     /// Nothing more will come.
@@ -60,10 +56,7 @@ pub struct Collector {
 impl Collector {
     /// One that adds to `run`.
     pub fn new(run: Run) -> Self {
-        Self {
-            run,
-            ..Self::default()
-        }
+        Self { run, ..Self::default() }
     }
 
     /// Takes in one event.
@@ -76,9 +69,7 @@ impl Collector {
             Event::Begin(result) => self.run.results.push(*result),
             Event::Edit(mut edited) => {
                 let result = self.latest();
-                edited
-                    .points
-                    .splice(..0, std::mem::take(&mut result.points));
+                edited.points.splice(..0, std::mem::take(&mut result.points));
                 *result = *edited;
             }
             Event::Point(point) => self.latest().points.push(*point),
@@ -99,15 +90,9 @@ impl Collector {
                 self.latest().notes.push(format!("skipped: {reason}"));
                 push_once(&mut self.skipped, reason);
             }
-            Event::Simulated {
-                trace_hash,
-                errors,
-                warnings,
-            } => {
+            Event::Simulated { trace_hash, errors, warnings } => {
                 self.run.findings.extend(errors);
-                warnings
-                    .into_iter()
-                    .for_each(|text| self.latest().notes.push(text));
+                warnings.into_iter().for_each(|text| self.latest().notes.push(text));
                 self.trace_hash = self.trace_hash.rotate_left(7) ^ trace_hash;
                 self.run.trace_hash = Some(format!("{:016x}", self.trace_hash));
             }

@@ -161,11 +161,7 @@ impl<'a, B: Backend> Context<'a, B> {
             ))
         });
         let both_ways = self.options.bidirectional && self.what.is_stream();
-        let (ways, each_way) = if both_ways {
-            (2.0, ", each way")
-        } else {
-            (1.0, "")
-        };
+        let (ways, each_way) = if both_ways { (2.0, ", each way") } else { (1.0, "") };
         self.edit(|result| {
             if gbit_per_s > 0.0 {
                 result.limit_gb_per_s = Some(ways * gbit_per_s / 8.0);

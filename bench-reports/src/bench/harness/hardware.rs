@@ -34,13 +34,7 @@ fn rank<'a>(
     session: &'a Session,
     events: &'a Sender<Event>,
 ) -> Rank<'a, Hardware> {
-    Rank {
-        backend,
-        session,
-        events,
-        bottleneck: &|| None,
-        bare_copier: Some(copy::bare_loop),
-    }
+    Rank { backend, session, events, bottleneck: &|| None, bare_copier: Some(copy::bare_loop) }
 }
 
 fn run_in_job(
@@ -81,9 +75,7 @@ fn run_as_threads(first: &Rank<'_, Hardware>, ranks: usize, benchmarks: &[What])
             let (session, events) = (first.session, first.events);
             // Rank 0 hears of the others' errors through the job.
             scope.spawn(move || {
-                rank(backend, session, events)
-                    .join_and_run(&settings, benchmarks)
-                    .ok()
+                rank(backend, session, events).join_and_run(&settings, benchmarks).ok()
             });
         }
         let job = Job::join(host, &settings(0));

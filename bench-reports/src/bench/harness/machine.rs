@@ -17,11 +17,7 @@ pub fn describe_machine(run: &mut Run, host_name: &str, viability: &Viability) {
     let machine = [
         ("host", Some(host_name.to_owned())),
         ("cpu", facts.cpu.clone()),
-        (
-            "gpu",
-            gpus.first()
-                .map(|gpu| format!("{} x {}", gpus.len(), gpu.name)),
-        ),
+        ("gpu", gpus.first().map(|gpu| format!("{} x {}", gpus.len(), gpu.name))),
         ("nic", port.map(|port| port.address.nic.to_string())),
         (
             "link",
@@ -45,19 +41,14 @@ pub fn describe_machine(run: &mut Run, host_name: &str, viability: &Viability) {
     let mut placed = placements(topology, &nics.collect::<Vec<_>>());
     for (index, gpu) in placed.gpus.iter_mut().enumerate() {
         gpu.name = gpus.get(index).map(|info| info.name.clone());
-        gpu.pci = gpu
-            .pci
-            .take()
-            .or(gpus.get(index).map(|info| info.bus_id.clone()));
+        gpu.pci = gpu.pci.take().or(gpus.get(index).map(|info| info.bus_id.clone()));
         let obstacles = viability.gdr(index).err().into_iter().flatten();
         gpu.reasons = obstacles.map(|obstacle| obstacle.to_string()).collect();
     }
     for (index, nic) in placed.nics.iter_mut().enumerate() {
         let known = facts.nics.iter().find(|known| known.name == nic.name);
-        nic.pci = nic
-            .pci
-            .take()
-            .or(known.and_then(|known| Some(known.pci.as_ref()?.bus_id.clone())));
+        nic.pci =
+            nic.pci.take().or(known.and_then(|known| Some(known.pci.as_ref()?.bus_id.clone())));
         if let Ok(port) = viability.port(index) {
             nic.gbit_per_s = Some(f64::from(port.info.rate_mbps) / 1e3);
         }

@@ -82,10 +82,7 @@ impl Session {
     pub fn unused_flags(&self) -> impl Iterator<Item = String> {
         let planned = self.planned();
         let is_read = move |flag| planned.iter().any(|what| what.reads(flag));
-        let unused = self
-            .options
-            .given_flags()
-            .filter(move |&flag| !is_read(flag));
+        let unused = self.options.given_flags().filter(move |&flag| !is_read(flag));
         unused.map(|flag| format!("{flag} has no effect on these benchmarks"))
     }
 
@@ -104,14 +101,9 @@ impl Session {
 
     /// Fails if there is no such lane or algorithm, or a benchmark that is named cannot take the lane.
     pub fn check(&self) -> anyhow::Result<()> {
-        let Options {
-            lane, algorithm, ..
-        } = &self.options;
-        lane.iter()
-            .try_for_each(|name| choose::<Lane>("--lane", name).map(drop))?;
-        algorithm
-            .iter()
-            .try_for_each(|name| choose::<Algorithm>("--algorithm", name).map(drop))?;
+        let Options { lane, algorithm, .. } = &self.options;
+        lane.iter().try_for_each(|name| choose::<Lane>("--lane", name).map(drop))?;
+        algorithm.iter().try_for_each(|name| choose::<Algorithm>("--algorithm", name).map(drop))?;
         match self.benchmarks.iter().find(|&&what| !self.takes_lane(what)) {
             Some(what) => anyhow::bail!(
                 "{what} posts to a NIC itself, so its lane is gdr, or rdma with --memory host, and not {}",

@@ -48,10 +48,7 @@ impl<B: Backend> Rank<'_, B> {
         self.report(if error.is::<Refusal>() || bad_settings {
             Event::Refused(format!("{error:#}"))
         } else {
-            Event::Failed {
-                error: format!("{error:#}"),
-                stopped: !error.is::<Shared>(),
-            }
+            Event::Failed { error: format!("{error:#}"), stopped: !error.is::<Shared>() }
         });
     }
 
@@ -67,10 +64,7 @@ impl<B: Backend> Rank<'_, B> {
     }
 
     pub fn report_machine(&self, seat: &Seat) {
-        let (host, viability) = (
-            self.backend.host().identity().host_name,
-            seat.viability.clone(),
-        );
+        let (host, viability) = (self.backend.host().identity().host_name, seat.viability.clone());
         let describe = move |run: &mut _| describe_machine(run, &host, &viability);
         self.report(Event::Run(Box::new(describe)));
     }
@@ -81,10 +75,7 @@ impl<B: Backend> Rank<'_, B> {
     }
 
     pub(super) fn run(&self, job: &Job<B::Host>, benchmarks: &[What]) -> Result<()> {
-        let seat = agree(
-            job,
-            Seat::take(&self.backend, self.session, job.local_rank()),
-        )?;
+        let seat = agree(job, Seat::take(&self.backend, self.session, job.local_rank()))?;
         seat.pin_thread(self.backend.host());
         if job.rank() == 0 {
             self.report_machine(&seat);
@@ -104,9 +95,7 @@ impl<B: Backend> Rank<'_, B> {
         let members = match what.scope() {
             Scope::One => vec![0],
             Scope::Two if job.ranks() == 1 => {
-                self.report_lack(vec![format!(
-                    "{what} needs two ranks, and this job has one"
-                )]);
+                self.report_lack(vec![format!("{what} needs two ranks, and this job has one")]);
                 return Ok(());
             }
             Scope::Two => {
@@ -128,9 +117,7 @@ impl<B: Backend> Rank<'_, B> {
         let mut lacks = seat.lacks(what);
         if job.rank() != 0 {
             let host = self.backend.host().identity().host_name;
-            lacks
-                .iter_mut()
-                .for_each(|line| *line = format!("{host}: {line}"));
+            lacks.iter_mut().for_each(|line| *line = format!("{host}: {line}"));
         }
         let lacks = job.all_reduce(lacks, |a, b| if a.is_empty() { b } else { a })?;
         if !lacks.is_empty() {
@@ -200,10 +187,7 @@ impl<B: Backend> CounterWatch<B> {
 
     /// A driver without counters has none that rise.
     fn read(nic: &Nic<B>) -> Vec<(String, u64)> {
-        let counters = nic
-            .backend()
-            .verbs()
-            .port_counters(nic.device(), nic.port());
+        let counters = nic.backend().verbs().port_counters(nic.device(), nic.port());
         counters.unwrap_or_default()
     }
 
@@ -217,9 +201,6 @@ impl<B: Backend> CounterWatch<B> {
                 increase: now - before,
             })
         };
-        Self::read(&self.nic)
-            .into_iter()
-            .filter_map(risen)
-            .collect()
+        Self::read(&self.nic).into_iter().filter_map(risen).collect()
     }
 }

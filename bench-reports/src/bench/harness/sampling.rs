@@ -33,9 +33,7 @@ pub fn latency_point(bytes: u64, times_us: &[f64]) -> Point {
     let median_of_next = |count: u64| at(rest.split_off(..count as usize).unwrap_or_default(), 0.5);
     Point {
         iterations: Some(times_us.len() as u64),
-        samples_us: batches(times_us.len() as u64, SAMPLES)
-            .map(median_of_next)
-            .collect(),
+        samples_us: batches(times_us.len() as u64, SAMPLES).map(median_of_next).collect(),
         min_us: Some(at(times_us, 0.0)),
         p99_us: Some(at(times_us, 0.99)),
         max_us: Some(at(times_us, 1.0)),
@@ -106,9 +104,7 @@ impl<B: Backend> Context<'_, B> {
         let samples_us = seconds.iter().zip(batches(iterations, samples));
         Ok(Point {
             iterations: Some(iterations),
-            samples_us: samples_us
-                .map(|(&seconds, batch)| mean_us(seconds, batch))
-                .collect(),
+            samples_us: samples_us.map(|(&seconds, batch)| mean_us(seconds, batch)).collect(),
             bottleneck,
             ..Point::new(bytes, mean_us(seconds.iter().sum(), iterations))
         })

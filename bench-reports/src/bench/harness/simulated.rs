@@ -31,13 +31,7 @@ pub struct Simulation {
 impl Simulation {
     /// A healthy one, with seed 1 and the checker on.
     pub fn new(cluster: Cluster) -> Self {
-        Self {
-            cluster,
-            seed: 1,
-            check: true,
-            defects: Vec::new(),
-            faults: Vec::new(),
-        }
+        Self { cluster, seed: 1, check: true, defects: Vec::new(), faults: Vec::new() }
     }
 
     /// Marks a run as made on it.
@@ -54,19 +48,11 @@ impl Simulation {
         peers: &Settings,
         body: impl Fn(&gdrkit_sim::Rank, &Settings) -> T,
     ) -> Outcome<T> {
-        let sim = Sim::new(self.cluster.clone())
-            .seed(self.seed)
-            .timed()
-            .check(self.check);
+        let sim = Sim::new(self.cluster.clone()).seed(self.seed).timed().check(self.check);
         let sim = self.defects.iter().copied().fold(sim, Sim::defect);
-        let sim = self
-            .faults
-            .iter()
-            .fold(sim, |sim, &(fault, when)| sim.fault(fault, when));
-        let (ranks, skipped) = (
-            self.cluster.rank_count(),
-            self.first_node() * self.cluster.ranks_per_node(),
-        );
+        let sim = self.faults.iter().fold(sim, |sim, &(fault, when)| sim.fault(fault, when));
+        let (ranks, skipped) =
+            (self.cluster.rank_count(), self.first_node() * self.cluster.ranks_per_node());
         let (host, port) = (format!("node-{}", self.first_node()), RENDEZVOUS_PORT);
         let rendezvous = Rendezvous::Address { host, port };
         let mut outcome = sim.try_run(|process| {
@@ -90,9 +76,7 @@ impl Simulation {
 
     fn first_node(&self) -> usize {
         let mut nodes = 0..self.cluster.node_count();
-        nodes
-            .find(|&node| !self.cluster.is_node_dead(node))
-            .unwrap_or(0)
+        nodes.find(|&node| !self.cluster.is_node_dead(node)).unwrap_or(0)
     }
 
     fn taking_part(&self, what: What) -> Self {
@@ -103,15 +87,8 @@ impl Simulation {
             Scope::Two => (1, all_ranks.min(2)),
             Scope::All => (all_nodes, all_ranks),
         };
-        let cluster = self
-            .cluster
-            .clone()
-            .nodes(nodes)
-            .gpus_per_node(ranks_per_node);
-        Self {
-            cluster,
-            ..self.clone()
-        }
+        let cluster = self.cluster.clone().nodes(nodes).gpus_per_node(ranks_per_node);
+        Self { cluster, ..self.clone() }
     }
 }
 
@@ -143,17 +120,10 @@ pub(super) fn run(session: &Session, simulation: &Simulation, events: &Sender<Ev
         });
         if outcome.results[0].is_none() {
             let error = format!("rank 0, on {}, did not finish", simulation.host_of(0));
-            report(Event::Failed {
-                error,
-                stopped: true,
-            });
+            report(Event::Failed { error, stopped: true });
         }
-        let of = |severity| {
-            outcome
-                .findings
-                .iter()
-                .filter(move |finding| finding.severity == severity)
-        };
+        let of =
+            |severity| outcome.findings.iter().filter(move |finding| finding.severity == severity);
         report(Event::Simulated {
             trace_hash: outcome.trace_hash,
             errors: of(Severity::Error).map(ToString::to_string).collect(),

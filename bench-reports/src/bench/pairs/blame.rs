@@ -51,10 +51,8 @@ fn groups<K: Ord>(items: &[(K, Option<f64>)]) -> Vec<Group> {
         count: values.len(),
         median: upper_median(values).unwrap_or(0.0),
     };
-    let groups: BTreeMap<&K, Group> = values
-        .into_iter()
-        .map(|(key, values)| (key, group(values)))
-        .collect();
+    let groups: BTreeMap<&K, Group> =
+        values.into_iter().map(|(key, values)| (key, group(values))).collect();
     items.iter().map(|(key, _)| groups[key]).collect()
 }
 
@@ -68,18 +66,14 @@ impl<'a> Standing<'a> {
                 best[part][role] = Some(best[part][role].unwrap_or(0.0).max(trial.rate()));
             }
         }
-        let scores: Vec<Option<f64>> = best
-            .into_iter()
-            .map(|roles| roles.into_iter().flatten().reduce(f64::min))
-            .collect();
+        let scores: Vec<Option<f64>> =
+            best.into_iter().map(|roles| roles.into_iter().flatten().reduce(f64::min)).collect();
 
         let ports = || sheet.parts.iter().map(|part| part.port.as_ref());
         let class = |port: Option<&'a Port>| port.map(|port| (port.path, &port.protocol));
         let name = |port: Option<&'a Port>| port.map(|port| &port.name);
         let by_class_and_name = |values: Vec<Option<f64>>| {
-            let working = values
-                .iter()
-                .map(|value| value.filter(|&value| value > 0.0));
+            let working = values.iter().map(|value| value.filter(|&value| value > 0.0));
             let of_class = groups(&ports().map(class).zip(working).collect::<Vec<_>>());
             let of_name = groups(&ports().map(name).zip(values).collect::<Vec<_>>());
             // One namesake that keeps up with the class shows that the others are not slow by design.
@@ -88,10 +82,7 @@ impl<'a> Standing<'a> {
                 _ => name.median.max(name.best.min(class.median)),
             };
             let norms: Vec<f64> = of_class.iter().zip(&of_name).map(norm).collect();
-            (
-                of_class.into_iter().map(|class| class.median).collect(),
-                norms,
-            )
+            (of_class.into_iter().map(|class| class.median).collect(), norms)
         };
         let (class_norms, norms) = by_class_and_name(scores.clone());
         let line_rates =
@@ -146,10 +137,7 @@ impl<'a> Standing<'a> {
 
     /// The slow pairs of which neither end is a suspect, each with what it should reach.
     pub fn unexplained(&self) -> impl Iterator<Item = (&'a Trial, f64)> {
-        let trials = self
-            .sheet
-            .evidence(Link::Nic)
-            .chain(self.sheet.evidence(Link::NvLink));
+        let trials = self.sheet.evidence(Link::Nic).chain(self.sheet.evidence(Link::NvLink));
         trials.filter_map(|trial| {
             let (from, to) = (trial.pair.from, trial.pair.to);
             let norm = match trial.pair.link {
@@ -173,17 +161,9 @@ impl<'a> Standing<'a> {
 
     fn suspect_port(&self, index: usize, port: &Port) -> Option<Suspect> {
         let part = &self.sheet.parts[index];
-        let named = |reason| {
-            Some(Suspect {
-                part: part.endpoint.clone(),
-                reason,
-            })
-        };
+        let named = |reason| Some(Suspect { part: part.endpoint.clone(), reason });
         if let Some(fault) = &port.fault {
-            let namesakes = self
-                .sheet
-                .ports()
-                .filter(|(_, other)| other.name == port.name);
+            let namesakes = self.sheet.ports().filter(|(_, other)| other.name == port.name);
             let works = upper_median(namesakes.map(|(_, other)| f64::from(other.fault.is_none())));
             return named(fault.clone()).filter(|_| works == Some(1.0));
         }
@@ -193,9 +173,7 @@ impl<'a> Standing<'a> {
                 .sheet
                 .evidence(Link::Nic)
                 .filter(|it| it.pair.from == index || it.pair.to == index);
-            let error = own
-                .filter_map(|trial| trial.gb_per_s.as_ref().err())
-                .next()?;
+            let error = own.filter_map(|trial| trial.gb_per_s.as_ref().err()).next()?;
             return named(format!("it fails with every partner: {error}")).filter(|_| norm > 0.0);
         }
         let slow = score < SLOW_SHARE * norm;
@@ -220,10 +198,7 @@ impl<'a> Standing<'a> {
         if let Some((link, _)) = part.gpu_card.degraded.as_ref().filter(limits) {
             let pci = part.gpu_card.bus_id.clone();
             return Some(Suspect {
-                part: Endpoint {
-                    pci,
-                    ..part.endpoint.clone()
-                },
+                part: Endpoint { pci, ..part.endpoint.clone() },
                 reason: format!("{seen}; the GPU's PCIe link {link}"),
             });
         }
@@ -250,35 +225,21 @@ const UNEXPLAINED: &str = "its rate and PCIe links look normal, so check its cab
 
 /// What the same two GPUs reach on the other nodes, or pairs with as many links anywhere.
 fn nvlink_norms(sheet: &Sheet) -> BTreeMap<(usize, usize), f64> {
-    let keys: Vec<(usize, usize)> = sheet
-        .evidence(Link::NvLink)
-        .map(|it| (it.pair.from, it.pair.to))
-        .collect();
+    let keys: Vec<(usize, usize)> =
+        sheet.evidence(Link::NvLink).map(|it| (it.pair.from, it.pair.to)).collect();
     let rate = |key| Some(sheet.trials[key].rate());
     let gpu = |part: usize| sheet.parts[part].endpoint.gpu;
-    let by_place: Vec<_> = keys
-        .iter()
-        .map(|key| ((gpu(key.0), gpu(key.1)), rate(key)))
-        .collect();
-    let by_links: Vec<_> = keys
-        .iter()
-        .map(|key| (sheet.nvlinks[key], rate(key)))
-        .collect();
+    let by_place: Vec<_> = keys.iter().map(|key| ((gpu(key.0), gpu(key.1)), rate(key))).collect();
+    let by_links: Vec<_> = keys.iter().map(|key| (sheet.nvlinks[key], rate(key))).collect();
     let norms = groups(&by_place).into_iter().zip(groups(&by_links));
-    keys.iter()
-        .copied()
-        .zip(norms.map(|(place, links)| place.median.max(links.median)))
-        .collect()
+    keys.iter().copied().zip(norms.map(|(place, links)| place.median.max(links.median))).collect()
 }
 
 /// The suspects, and remarks on what was left out.
 pub fn judge(sheet: &Sheet) -> (Vec<Suspect>, Vec<String>) {
     let standing = Standing::of(sheet);
     let whole = |host: &str, reason| Suspect {
-        part: Endpoint {
-            host: host.to_owned(),
-            ..Endpoint::default()
-        },
+        part: Endpoint { host: host.to_owned(), ..Endpoint::default() },
         reason,
     };
     let mut suspects = Vec::new();
@@ -287,10 +248,7 @@ pub fn judge(sheet: &Sheet) -> (Vec<Suspect>, Vec<String>) {
             [first, .., last] => format!("ranks {first} to {last}"),
             _ => format!("rank {}", ranks[0]),
         };
-        suspects.push(whole(
-            host,
-            format!("dead or unreachable: {ranks} never joined the job"),
-        ));
+        suspects.push(whole(host, format!("dead or unreachable: {ranks} never joined the job")));
     }
     for node in &sheet.lost {
         suspects.push(whole(
@@ -310,14 +268,7 @@ pub fn judge(sheet: &Sheet) -> (Vec<Suspect>, Vec<String>) {
         for &part in of_node {
             match (standing.suspect(part), &sheet.parts[part].port) {
                 (Some(suspect), _) => found.push(suspect),
-                (
-                    None,
-                    Some(Port {
-                        fault: Some(fault),
-                        name,
-                        ..
-                    }),
-                ) => {
+                (None, Some(Port { fault: Some(fault), name, .. })) => {
                     let note = format!("{name} was left out: {fault}");
                     if !notes.contains(&note) {
                         notes.push(note);
@@ -326,10 +277,7 @@ pub fn judge(sheet: &Sheet) -> (Vec<Suspect>, Vec<String>) {
                 (None, port) => sound_ports += usize::from(port.is_some()),
             }
         }
-        let bad_ports = found
-            .iter()
-            .filter(|suspect| suspect.part.nic.is_some())
-            .count();
+        let bad_ports = found.iter().filter(|suspect| suspect.part.nic.is_some()).count();
         if bad_ports > 1 && sound_ports == 0 {
             let reason = format!(
                 "all {bad_ports} of its NICs are slow or dead; the first: {}",

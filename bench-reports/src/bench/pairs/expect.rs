@@ -23,13 +23,7 @@ pub fn expect(result: &mut Measurement, predicted: &Measurement, min_share_pct: 
     let best = best_of_each(predicted, |pair| pair.gb_per_s);
     // The cluster's NICs may have other names than the machine's.
     let of_port = |port: &Endpoint| {
-        let ports = || {
-            predicted
-                .endpoints
-                .iter()
-                .zip(&best)
-                .filter(|(it, _)| it.nic.is_some())
-        };
+        let ports = || predicted.endpoints.iter().zip(&best).filter(|(it, _)| it.nic.is_some());
         let alike = ports().find(|(it, _)| it.nic == port.nic && it.gpu == port.gpu);
         let alike = alike.or_else(|| ports().find(|(it, _)| it.gpu == port.gpu));
         alike.and_then(|(_, best)| *best).or(typical_nic)
@@ -37,9 +31,7 @@ pub fn expect(result: &mut Measurement, predicted: &Measurement, min_share_pct: 
     for pair in &mut result.pairs {
         let (from, to) = (&result.endpoints[pair.from], &result.endpoints[pair.to]);
         pair.predicted_gb_per_s = if pair.link == Link::Nic {
-            of_port(from)
-                .zip(of_port(to))
-                .map(|(from, to)| from.min(to))
+            of_port(from).zip(of_port(to)).map(|(from, to)| from.min(to))
         } else {
             let gpus = |pair: &Pair| [pair.from, pair.to].map(|end| predicted.endpoints[end].gpu);
             let alike = of_link(pair.link).find(|other| gpus(other) == [from.gpu, to.gpu]);
@@ -47,9 +39,8 @@ pub fn expect(result: &mut Measurement, predicted: &Measurement, min_share_pct: 
         };
     }
 
-    let shares = best_of_each(result, |pair| {
-        Some(100.0 * pair.gb_per_s? / pair.predicted_gb_per_s?)
-    });
+    let shares =
+        best_of_each(result, |pair| Some(100.0 * pair.gb_per_s? / pair.predicted_gb_per_s?));
     for (part, share) in result.endpoints.iter().zip(shares) {
         let covers = |suspect: &Suspect| {
             let named = &suspect.part;

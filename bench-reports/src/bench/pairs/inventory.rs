@@ -60,19 +60,13 @@ impl Inventory {
     pub fn take<B: Backend>(backend: &B, seat: &Seat, options: &Options, node: usize) -> Self {
         let viability = &seat.viability;
         let topology = viability.topology();
-        let visible = viability
-            .gpus()
-            .map_or(0, <[_]>::len)
-            .min(topology.gpus().len());
+        let visible = viability.gpus().map_or(0, <[_]>::len).min(topology.gpus().len());
         let wanted = |gpu: &usize| options.gpus.is_empty() || options.gpus.contains(gpu);
         let gpus: Vec<usize> = (0..visible).filter(wanted).collect();
         let on_gpu = seat.memory == Memory::Gpu;
 
-        let named: Vec<usize> = options
-            .nics
-            .iter()
-            .filter_map(|name| topology.find_nic(name).ok())
-            .collect();
+        let named: Vec<usize> =
+            options.nics.iter().filter_map(|name| topology.find_nic(name).ok()).collect();
         let matched = topology.match_nics(|_| true);
         let mut ports = Vec::new();
         for nic in 0..topology.nics().len() {
@@ -117,44 +111,28 @@ fn card(bus_id: Option<String>, pci: Option<&PciFacts>, slows_when_idle: bool) -
         }
         (link != best).then(|| (format!("runs at {link}, not {best}"), link.gb_per_s()))
     });
-    let bus_id = pci
-        .map(|pci| pci.bus_id.clone())
-        .filter(|id| !id.is_empty())
-        .or(bus_id);
+    let bus_id = pci.map(|pci| pci.bus_id.clone()).filter(|id| !id.is_empty()).or(bus_id);
     Card { bus_id, degraded }
 }
 
 fn port(viability: &Viability, nic: usize, gpu: Option<usize>) -> Port {
     let topology = viability.topology();
     let placed = &topology.nics()[nic];
-    let facts = viability
-        .facts()
-        .nics
-        .iter()
-        .find(|facts| facts.name == placed.name);
+    let facts = viability.facts().nics.iter().find(|facts| facts.name == placed.name);
     let working = viability.port(nic);
     let fault = match (working, gpu) {
         (Err(obstacle), _) => Some(obstacle.to_string()),
-        (Ok(_), Some(gpu)) => viability
-            .gdr_over(gpu, nic)
-            .err()
-            .map(|why| why.to_string()),
+        (Ok(_), Some(gpu)) => viability.gdr_over(gpu, nic).err().map(|why| why.to_string()),
         (Ok(_), None) => None,
     };
     Port {
         nic,
         name: viability.port_name(nic),
-        card: card(
-            placed.bus_id.clone(),
-            facts.and_then(|facts| facts.pci.as_ref()),
-            false,
-        ),
+        card: card(placed.bus_id.clone(), facts.and_then(|facts| facts.pci.as_ref()), false),
         gpu,
         path: gpu.map(|gpu| topology.gpu_nic_path(gpu, nic)),
         gbit_per_s: working.map_or(0.0, |port| f64::from(port.info.rate_mbps) / 1e3),
-        protocol: working
-            .map(|port| port.address.protocol().to_owned())
-            .unwrap_or_default(),
+        protocol: working.map(|port| port.address.protocol().to_owned()).unwrap_or_default(),
         fault,
         active: working.is_ok(),
         uses: uses(topology, nic, gpu),
@@ -174,9 +152,7 @@ fn uses(topology: &Topology, nic: usize, gpu: Option<usize>) -> Vec<Shared> {
         // The uplink of each switch on the way, below the one where the two branches meet.
         let meeting = topology.meeting_point(gpu_slot, nic_slot);
         for slot in [gpu_slot, nic_slot] {
-            let below = topology
-                .ancestry(slot)
-                .take_while(|&vertex| Some(vertex) != meeting);
+            let below = topology.ancestry(slot).take_while(|&vertex| Some(vertex) != meeting);
             uses.extend(below.skip(1).map(Shared::Vertex));
         }
     }

@@ -91,10 +91,8 @@ pub(super) fn run<B: Backend>(
 
     let mut result = sheet.fill(result);
     (result.suspects, result.notes) = blame::judge(&sheet);
-    (result.messages, result.counters) = (
-        worker.messages_per_pair() * result.pairs.len() as u64,
-        worker.finish()?,
-    );
+    (result.messages, result.counters) =
+        (worker.messages_per_pair() * result.pairs.len() as u64, worker.finish()?);
     let typical = sheet.typical_gb_per_s();
     if typical.is_none() {
         let first = result.pairs.iter().find_map(|pair| pair.error.as_ref());
@@ -116,10 +114,7 @@ fn nothing_to_measure<B: Backend>(rank: &Rank<'_, B>, seat: &Seat, sheet: &Sheet
     let lacks = seat.lacks(What::WriteBw);
     match sheet.why_no_nic_works() {
         _ if !lacks.is_empty() => rank.report_lack(lacks),
-        Some(error) => rank.report(Event::Failed {
-            error,
-            stopped: false,
-        }),
+        Some(error) => rank.report(Event::Failed { error, stopped: false }),
         None => return Err(Refusal("--nic and --gpu leave no pair to measure".into()).into()),
     }
     Ok(())

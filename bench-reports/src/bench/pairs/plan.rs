@@ -22,23 +22,13 @@ pub struct Planned {
 
 impl Planned {
     fn alone(self) -> Self {
-        Self {
-            alone: true,
-            ..self
-        }
+        Self { alone: true, ..self }
     }
 }
 
 fn both_ways(a: usize, b: usize) -> impl Iterator<Item = Planned> {
-    let directions = [(a, b), (b, a)]
-        .into_iter()
-        .take(if a == b { 1 } else { 2 });
-    directions.map(|(from, to)| Planned {
-        from,
-        to,
-        link: Link::Nic,
-        alone: false,
-    })
+    let directions = [(a, b), (b, a)].into_iter().take(if a == b { 1 } else { 2 });
+    directions.map(|(from, to)| Planned { from, to, link: Link::Nic, alone: false })
 }
 
 /// The ports of one name form a ring over the nodes, since some fabrics join only those. Ports with
@@ -47,10 +37,7 @@ pub fn nic_pairs(sheet: &Sheet) -> Vec<Planned> {
     let mut rings: BTreeMap<(&str, Option<&str>), Vec<usize>> = BTreeMap::new();
     let usable = || sheet.ports().filter(|(_, port)| port.fault.is_none());
     for (index, port) in usable() {
-        rings
-            .entry((&port.protocol, Some(&port.name)))
-            .or_default()
-            .push(index);
+        rings.entry((&port.protocol, Some(&port.name))).or_default().push(index);
     }
     for (index, port) in usable() {
         let own = (&*port.protocol, Some(&*port.name));
@@ -71,12 +58,7 @@ pub fn nic_pairs(sheet: &Sheet) -> Vec<Planned> {
 }
 
 pub fn nvlink_pairs(sheet: &Sheet) -> Vec<Planned> {
-    let pair = |&(from, to)| Planned {
-        from,
-        to,
-        link: Link::NvLink,
-        alone: false,
-    };
+    let pair = |&(from, to)| Planned { from, to, link: Link::NvLink, alone: false };
     sheet.nvlinks.keys().map(pair).collect()
 }
 
@@ -104,11 +86,7 @@ pub fn second_opinions(sheet: &Sheet) -> Vec<Planned> {
             .filter(|&partner| !sheet.trials.contains_key(&(doubtful, partner)));
         let best = strangers.min_by_key(|&partner| {
             let same_node = sheet.parts[partner].node == sheet.parts[doubtful].node;
-            (
-                same_node,
-                !sheet.are_namesakes(doubtful, partner),
-                calls[partner],
-            )
+            (same_node, !sheet.are_namesakes(doubtful, partner), calls[partner])
         });
         if let Some(partner) = best {
             calls[partner] += 1;
@@ -128,19 +106,12 @@ pub fn last_chances(sheet: &Sheet) -> Vec<Planned> {
         let good = || good_partners(sheet, &standing, slow);
         let distance =
             |&partner: &usize| sheet.parts[partner].node.abs_diff(sheet.parts[slow].node);
-        let namesake = good()
-            .filter(|&partner| sheet.are_namesakes(slow, partner))
-            .min_by_key(distance);
-        let partners = BTreeSet::from_iter(
-            [namesake, good().min_by_key(distance)]
-                .into_iter()
-                .flatten(),
-        );
+        let namesake =
+            good().filter(|&partner| sheet.are_namesakes(slow, partner)).min_by_key(distance);
+        let partners =
+            BTreeSet::from_iter([namesake, good().min_by_key(distance)].into_iter().flatten());
         pairs.extend(
-            partners
-                .into_iter()
-                .flat_map(|partner| both_ways(slow, partner))
-                .map(Planned::alone),
+            partners.into_iter().flat_map(|partner| both_ways(slow, partner)).map(Planned::alone),
         );
     }
     pairs
@@ -167,9 +138,7 @@ pub fn rounds(sheet: &Sheet, pairs: Vec<Planned>) -> Vec<Vec<Planned>> {
     let claims_of = |index: usize| {
         let part = &sheet.parts[index];
         let links = part.port.iter().flat_map(|port| &port.uses);
-        links
-            .map(|shared| Claim::InNode(part.node, shared))
-            .chain([Claim::Part(index)])
+        links.map(|shared| Claim::InNode(part.node, shared)).chain([Claim::Part(index)])
     };
     let mut rounds: Vec<(BTreeSet<Claim<'_>>, Vec<Planned>)> = Vec::new();
     for pair in pairs {

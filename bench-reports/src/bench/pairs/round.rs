@@ -86,9 +86,7 @@ impl<'a, B: Backend> Worker<'a, B> {
             nics: BTreeMap::new(),
             bottleneck: None,
             ring: Ring::new(bytes, 1, 2, depth),
-            messages: options
-                .iterations
-                .unwrap_or((BYTES_PER_PAIR / bytes).clamp(12, 2400)),
+            messages: options.iterations.unwrap_or((BYTES_PER_PAIR / bytes).clamp(12, 2400)),
         }
     }
 
@@ -108,11 +106,7 @@ impl<'a, B: Backend> Worker<'a, B> {
 
     /// On the other ranks: does as rank 0 says, until it has finished.
     pub fn follow(&mut self) -> Result<()> {
-        if !self
-            .survey
-            .broadcast(&BTreeSet::<usize>::new())?
-            .contains(&self.survey.rank())
-        {
+        if !self.survey.broadcast(&BTreeSet::<usize>::new())?.contains(&self.survey.rank()) {
             return Ok(());
         }
         while let Some(tasks) = self.survey.broadcast(&None::<Vec<Task>>)? {
@@ -128,19 +122,9 @@ impl<'a, B: Backend> Worker<'a, B> {
     }
 
     fn counters(&mut self) -> Result<Vec<PortCounter>> {
-        let own: Vec<PortCounter> = self
-            .nics
-            .values()
-            .flat_map(|(_, watch)| watch.risen())
-            .collect();
-        Ok(self
-            .survey
-            .gather(&own)?
-            .into_iter()
-            .flatten()
-            .flatten()
-            .flatten()
-            .collect())
+        let own: Vec<PortCounter> =
+            self.nics.values().flat_map(|(_, watch)| watch.risen()).collect();
+        Ok(self.survey.gather(&own)?.into_iter().flatten().flatten().flatten().collect())
     }
 
     /// On rank 0: has a round measured.
@@ -195,50 +179,30 @@ impl<'a, B: Backend> Worker<'a, B> {
         };
         let own: Vec<(EndId, Result<Card, String>)> =
             opened.iter().map(|(id, end)| (*id, card(end))).collect();
-        let all: BTreeMap<_, _> = self
-            .survey
-            .gather(&own)?
-            .into_iter()
-            .flatten()
-            .flatten()
-            .flatten()
-            .collect();
+        let all: BTreeMap<_, _> =
+            self.survey.gather(&own)?.into_iter().flatten().flatten().flatten().collect();
         let cards = self.survey.broadcast(&all)?;
 
         let start = |(id, connection): (EndId, Result<Connection<B>, String>)| {
             let peer = cards.get(&(id.0, !id.1)).cloned();
             let peer =
                 peer.unwrap_or_else(|| Err("its partner's node stopped answering".to_owned()));
-            (
-                id,
-                connection.and_then(|connection| self.start(connection, &peer?, id).map_err(text)),
-            )
+            (id, connection.and_then(|connection| self.start(connection, &peer?, id).map_err(text)))
         };
         let mut ends: Vec<(EndId, Result<Live<B>, String>)> =
             opened.into_iter().map(start).collect();
         let timeout = self.rank.session.options.timeout / 4;
         self.survey.barrier()?;
-        let watch = || {
-            (self.survey.rank() == 0)
-                .then(self.rank.bottleneck)
-                .flatten()
-        };
+        let watch = || (self.survey.rank() == 0).then(self.rank.bottleneck).flatten();
         watch();
         self.drive(&mut ends, Transfer::is_passive, timeout);
         self.bottleneck = watch();
         self.survey.barrier()?;
         // Every sender is done, so a receiver's completion is there by now or will never come.
-        self.drive(
-            &mut ends,
-            Transfer::is_done,
-            timeout.min(Duration::from_millis(100)),
-        );
+        self.drive(&mut ends, Transfer::is_done, timeout.min(Duration::from_millis(100)));
 
         let report = |(id, end): (EndId, Result<Live<B>, String>)| {
-            (
-                id,
-                end.and_then(|mut live| self.report(&mut live, id).map_err(text)),
-            )
+            (id, end.and_then(|mut live| self.report(&mut live, id).map_err(text)))
         };
         Ok(ends.into_iter().map(report).collect())
     }
@@ -249,10 +213,7 @@ impl<'a, B: Backend> Worker<'a, B> {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
                 let placed = &self.seat.viability.topology().nics()[index];
-                let settings = NicSettings {
-                    timeout: RETRY_TIMEOUT,
-                    ..self.seat.settings.nic
-                };
+                let settings = NicSettings { timeout: RETRY_TIMEOUT, ..self.seat.settings.nic };
                 let nic = Nic::open_port(&self.rank.backend, &placed.name, placed.port, &settings)?;
                 place.insert((nic.clone(), CounterWatch::start(nic)))
             }
@@ -266,11 +227,7 @@ impl<'a, B: Backend> Worker<'a, B> {
             source: sending,
             target: !sending,
         };
-        Connection::new(
-            nic.clone(),
-            end.gpu.map_or(MemoryKind::Host, MemoryKind::Gpu),
-            &needs,
-        )
+        Connection::new(nic.clone(), end.gpu.map_or(MemoryKind::Host, MemoryKind::Gpu), &needs)
     }
 
     fn start(
@@ -283,10 +240,7 @@ impl<'a, B: Backend> Worker<'a, B> {
         connection.reset(&self.ring, &self.ring.pattern(task as u64))?;
         let stream = (Verb::Write, self.ring, self.ring.slots);
         let transfer = Transfer::prepare(&connection, stream, self.messages, (sending, !sending))?;
-        Ok(Live {
-            connection,
-            transfer,
-        })
+        Ok(Live { connection, transfer })
     }
 
     /// Steps every end until it meets `goal`, fails, or nothing at all has happened for `timeout`.
@@ -326,11 +280,7 @@ impl<'a, B: Backend> Worker<'a, B> {
     fn report(&self, live: &mut Live<B>, (task, sending): EndId) -> Result<(Option<f64>, u64)> {
         if !sending {
             let pattern = self.ring.pattern(task as u64);
-            return Ok((
-                None,
-                live.connection
-                    .wrong_bytes(&self.ring, self.messages, &pattern)?,
-            ));
+            return Ok((None, live.connection.wrong_bytes(&self.ring, self.messages, &pattern)?));
         }
         let time_us =
             upper_median(live.transfer.samples_us()).context("the clock did not advance")?;
@@ -338,31 +288,21 @@ impl<'a, B: Backend> Worker<'a, B> {
     }
 
     fn measure_nvlinks(&self, tasks: &[Task]) -> Vec<Report> {
-        let own = tasks
-            .iter()
-            .enumerate()
-            .filter(|(_, task)| task.from.rank == self.survey.rank());
+        let own = tasks.iter().enumerate().filter(|(_, task)| task.from.rank == self.survey.rank());
         let measure = |(index, task): (usize, &Task)| {
             let gpus = task
                 .from
                 .gpu
                 .zip(task.to.gpu)
                 .ok_or_else(|| anyhow!("an end of NVLink has no GPU"));
-            (
-                (index, true),
-                gpus.and_then(|(from, to)| self.copy(from, to, index))
-                    .map_err(text),
-            )
+            ((index, true), gpus.and_then(|(from, to)| self.copy(from, to, index)).map_err(text))
         };
         own.map(measure).collect()
     }
 
     fn copy(&self, from: usize, to: usize, task: usize) -> Result<(Option<f64>, u64)> {
         let (backend, driver) = (&self.rank.backend, self.rank.backend.gpu());
-        ensure!(
-            driver.enable_peer_access(from, to)?,
-            "GPU {from} cannot reach GPU {to} directly"
-        );
+        ensure!(driver.enable_peer_access(from, to)?, "GPU {from} cannot reach GPU {to} directly");
         let mut source = Buffer::gpu(backend, from, NVLINK_BYTES)?;
         let mut target = Buffer::gpu(backend, to, NVLINK_BYTES)?;
         let pattern = Pattern::seeded(task as u64);
@@ -381,9 +321,6 @@ impl<'a, B: Backend> Worker<'a, B> {
         driver.record_event(&end, stream.raw())?;
         driver.synchronize_event(&end)?;
         let seconds = (driver.elapsed(&start, &end)? / NVLINK_COPIES).as_secs_f64();
-        Ok((
-            Some(NVLINK_BYTES as f64 / seconds / 1e9),
-            target.compare(&pattern, 1)?,
-        ))
+        Ok((Some(NVLINK_BYTES as f64 / seconds / 1e9), target.compare(&pattern, 1)?))
     }
 }

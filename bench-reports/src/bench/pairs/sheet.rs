@@ -51,10 +51,9 @@ impl Sheet {
         let mut by_node: BTreeMap<usize, Vec<(usize, &Inventory)>> = BTreeMap::new();
         for (rank, inventory) in inventories.iter().enumerate() {
             match inventory {
-                Some(inventory) => by_node
-                    .entry(inventory.node)
-                    .or_default()
-                    .push((rank, inventory)),
+                Some(inventory) => {
+                    by_node.entry(inventory.node).or_default().push((rank, inventory))
+                }
                 None => sheet.note_absent(rank, host_of(rank)),
             }
         }
@@ -103,9 +102,7 @@ impl Sheet {
         gpu: Option<usize>,
         port: Option<&Port>,
     ) -> usize {
-        let gpu_card = gpu
-            .and_then(|gpu| inventory.gpus.get(gpu).cloned())
-            .unwrap_or_default();
+        let gpu_card = gpu.and_then(|gpu| inventory.gpus.get(gpu).cloned()).unwrap_or_default();
         self.parts.push(Part {
             rank,
             node: inventory.node,
@@ -122,11 +119,8 @@ impl Sheet {
     }
 
     fn add_nvlinks(&mut self, rank: usize, inventory: &Inventory) {
-        let linked: BTreeSet<usize> = inventory
-            .nvlinks
-            .iter()
-            .flat_map(|&(a, b, _)| [a, b])
-            .collect();
+        let linked: BTreeSet<usize> =
+            inventory.nvlinks.iter().flat_map(|&(a, b, _)| [a, b]).collect();
         let add = |gpu| (gpu, self.add_part(rank, inventory, Some(gpu), None));
         let parts: BTreeMap<usize, usize> = linked.into_iter().map(add).collect();
         for &(a, b, links) in &inventory.nvlinks {
@@ -137,11 +131,8 @@ impl Sheet {
 
     /// The ports of the nodes that still answer, with their indices among the parts.
     pub fn ports(&self) -> impl Iterator<Item = (usize, &Port)> {
-        let present = self
-            .parts
-            .iter()
-            .enumerate()
-            .filter(|(_, part)| !self.lost.contains(&part.node));
+        let present =
+            self.parts.iter().enumerate().filter(|(_, part)| !self.lost.contains(&part.node));
         present.filter_map(|(index, part)| Some((index, part.port.as_ref()?)))
     }
 
@@ -163,26 +154,17 @@ impl Sheet {
                 gpu: part.endpoint.gpu.map(|gpu| gpu as usize),
             }
         };
-        Task {
-            from: end(pair.from),
-            to: end(pair.to),
-        }
+        Task { from: end(pair.from), to: end(pair.to) }
     }
 
     /// Keeps the better of a pair's results.
     pub fn record(&mut self, pairs: &[Planned], outcome: Outcome) {
-        let lost = self
-            .parts
-            .iter()
-            .filter(|part| outcome.silent_ranks.contains(&part.rank));
+        let lost = self.parts.iter().filter(|part| outcome.silent_ranks.contains(&part.rank));
         self.lost.extend(lost.map(|part| part.node));
         self.wrong_bytes += outcome.wrong_bytes;
         for (&pair, gb_per_s) in pairs.iter().zip(outcome.gb_per_s) {
             let trial = Trial { pair, gb_per_s };
-            let kept = self
-                .trials
-                .entry((pair.from, pair.to))
-                .or_insert(trial.clone());
+            let kept = self.trials.entry((pair.from, pair.to)).or_insert(trial.clone());
             kept.pair.alone |= pair.alone;
             if trial.rate() > kept.rate() {
                 kept.gb_per_s = trial.gb_per_s;
@@ -193,24 +175,14 @@ impl Sheet {
     /// The trials between nodes that still answer.
     pub fn evidence(&self, link: Link) -> impl Iterator<Item = &Trial> {
         let answers = |part: usize| !self.lost.contains(&self.parts[part].node);
-        let trials = self
-            .trials
-            .values()
-            .filter(move |trial| trial.pair.link == link);
+        let trials = self.trials.values().filter(move |trial| trial.pair.link == link);
         trials.filter(move |trial| answers(trial.pair.from) && answers(trial.pair.to))
     }
 
     /// The median over the pairs of NICs that worked, or if none was tried over NVLink.
     pub fn typical_gb_per_s(&self) -> Option<f64> {
-        let link = self
-            .evidence(Link::Nic)
-            .next()
-            .map_or(Link::NvLink, |_| Link::Nic);
-        upper_median(
-            self.evidence(link)
-                .map(Trial::rate)
-                .filter(|&rate| rate > 0.0),
-        )
+        let link = self.evidence(Link::Nic).next().map_or(Link::NvLink, |_| Link::Nic);
+        upper_median(self.evidence(link).map(Trial::rate).filter(|&rate| rate > 0.0))
     }
 
     /// If ports are active and yet none can be measured, the first one's reason.
@@ -231,9 +203,8 @@ impl Sheet {
         };
         // Some fabrics do not join different rails at all, which is no failure of two ports that work.
         let worked = self.trials.values().filter(|trial| trial.gb_per_s.is_ok());
-        let working: BTreeSet<usize> = worked
-            .flat_map(|trial| [trial.pair.from, trial.pair.to])
-            .collect();
+        let working: BTreeSet<usize> =
+            worked.flat_map(|trial| [trial.pair.from, trial.pair.to]).collect();
         let counts = |trial: &&Trial| {
             let Planned { from, to, .. } = trial.pair;
             trial.gb_per_s.is_ok()
@@ -242,11 +213,7 @@ impl Sheet {
                 || !working.contains(&to)
         };
         Measurement {
-            endpoints: self
-                .parts
-                .iter()
-                .map(|part| part.endpoint.clone())
-                .collect(),
+            endpoints: self.parts.iter().map(|part| part.endpoint.clone()).collect(),
             pairs: self.trials.values().filter(counts).map(pair).collect(),
             ..result
         }

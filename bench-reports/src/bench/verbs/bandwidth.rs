@@ -70,25 +70,13 @@ pub fn bandwidth<B: Backend>(cx: &mut Context<'_, B>, verb: Verb) -> Result<()> 
         Verb::Read => (stream.driven, stream.driving),
         Verb::Write | Verb::Send => (stream.driving, stream.driven),
     };
-    let rings: Vec<Ring> = cx
-        .sizes()
-        .into_iter()
-        .map(|bytes| stream.ring(bytes))
-        .collect();
+    let rings: Vec<Ring> = cx.sizes().into_iter().map(|bytes| stream.ring(bytes)).collect();
     let needs = Needs {
         qps: stream.qps,
         send_depth: depth,
-        recv_depth: if verb == Verb::Send {
-            rings[0].slots as u32
-        } else {
-            1
-        },
+        recv_depth: if verb == Verb::Send { rings[0].slots as u32 } else { 1 },
         inline_bytes: options.inline_bytes.unwrap_or(0),
-        bytes: rings
-            .iter()
-            .map(|ring| ring.used_bytes(u64::MAX))
-            .max()
-            .unwrap_or(0),
+        bytes: rings.iter().map(|ring| ring.used_bytes(u64::MAX)).max().unwrap_or(0),
         source,
         target,
     };
@@ -125,11 +113,7 @@ pub fn bandwidth<B: Backend>(cx: &mut Context<'_, B>, verb: Verb) -> Result<()> 
             wrong: Some(wrong),
             iterations: Some(iterations),
             // In virtual time, batches differ only by when the completions were polled.
-            samples_us: if cx.simulated {
-                Vec::new()
-            } else {
-                timed.samples_us()
-            },
+            samples_us: if cx.simulated { Vec::new() } else { timed.samples_us() },
             bottleneck,
             ..own
         });

@@ -83,14 +83,8 @@ impl<B: Backend> Area<B> {
         // Only completions tell a target of its data, so the order in which writes land is free.
         let rights = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
         let piece = buffer.piece(nic, rights | Access::RELAXED_ORDERING, 0)?;
-        let (whole, remote) = piece
-            .map(|piece| (piece.sge(), piece.remote()))
-            .unwrap_or_default();
-        Ok(Self {
-            buffer,
-            whole,
-            remote,
-        })
+        let (whole, remote) = piece.map(|piece| (piece.sge(), piece.remote())).unwrap_or_default();
+        Ok(Self { buffer, whole, remote })
     }
 
     #[inline]
@@ -156,10 +150,7 @@ impl<B: Backend> Connection<B> {
     /// Connects, for messages of at most `largest` bytes.
     pub fn connect(&mut self, peer: &Card, largest: u64) -> Result<Link> {
         let (own, theirs) = (self.qps.len(), peer.qps.len());
-        anyhow::ensure!(
-            own == theirs,
-            "this rank has {own} queue pairs, and its peer {theirs}"
-        );
+        anyhow::ensure!(own == theirs, "this rank has {own} queue pairs, and its peer {theirs}");
         self.peer = peer.clone();
         let mut link = None;
         for (qp, address) in self.qps.iter().zip(&peer.qps) {
@@ -188,17 +179,13 @@ impl<B: Backend> Connection<B> {
     pub fn reset(&mut self, ring: &Ring, pattern: &Pattern) -> Result<()> {
         let bytes = ring.used_bytes(u64::MAX);
         self.source.with_start(bytes, |slots| slots.fill(pattern))?;
-        Ok(self
-            .target
-            .with_start(bytes, |slots| slots.fill(&Pattern::byte(0)))?)
+        Ok(self.target.with_start(bytes, |slots| slots.fill(&Pattern::byte(0)))?)
     }
 
     /// The bytes that `messages` messages on each queue pair have left wrong. Nothing is in flight.
     pub fn wrong_bytes(&mut self, ring: &Ring, messages: u64, pattern: &Pattern) -> Result<u64> {
         let bytes = ring.used_bytes(messages);
-        Ok(self
-            .target
-            .with_start(bytes, |slots| slots.compare(pattern, 1))?)
+        Ok(self.target.with_start(bytes, |slots| slots.compare(pattern, 1))?)
     }
 
     #[inline]
@@ -206,23 +193,16 @@ impl<B: Backend> Connection<B> {
         let offset = ring.offset(request.qp, request.sequence);
         let (there, announcement) = (self.peer.target.offset(offset), Immediate::new(0));
         let (operation, local) = match request.verb {
-            Verb::Write if request.announced => (
-                Operation::WriteWithImmediate(there, announcement),
-                &self.source,
-            ),
+            Verb::Write if request.announced => {
+                (Operation::WriteWithImmediate(there, announcement), &self.source)
+            }
             Verb::Write => (Operation::Write(there), &self.source),
             Verb::Send => (Operation::Send, &self.source),
-            Verb::Read => (
-                Operation::Read(self.peer.source.offset(offset)),
-                &self.target,
-            ),
+            Verb::Read => (Operation::Read(self.peer.source.offset(offset)), &self.target),
         };
         let mut flags = SendFlags::empty();
         flags.set(SendFlags::SIGNALED, request.signaled);
-        flags.set(
-            SendFlags::INLINE,
-            request.verb != Verb::Read && ring.bytes <= self.inline_bytes,
-        );
+        flags.set(SendFlags::INLINE, request.verb != Verb::Read && ring.bytes <= self.inline_bytes);
         let requests = [SendRequest {
             id: (request.qp as u64) << SEQUENCE_BITS | request.sequence,
             operation,
@@ -281,11 +261,7 @@ impl<B: Backend> Connection<B> {
     /// The two ports, for messages.
     pub fn ends(&self) -> String {
         let peer = self.peer.qps.first().map(|peer| peer.port.to_string());
-        format!(
-            "from {} to {}",
-            self.nic.port_address(),
-            peer.unwrap_or_default()
-        )
+        format!("from {} to {}", self.nic.port_address(), peer.unwrap_or_default())
     }
 
     fn verbs(&self) -> &B::Verbs {

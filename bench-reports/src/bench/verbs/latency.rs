@@ -46,13 +46,7 @@ impl<B: Backend> PingPong<'_, B> {
 
     fn post(&mut self, sequence: u64) -> Result<()> {
         self.wait(|this| sequence - this.completed < SEND_DEPTH)?;
-        let request = Request {
-            verb: self.verb,
-            qp: 0,
-            sequence,
-            signaled: true,
-            announced: true,
-        };
+        let request = Request { verb: self.verb, qp: 0, sequence, signaled: true, announced: true };
         self.connection.post(&self.ring, request)
     }
 
@@ -61,8 +55,7 @@ impl<B: Backend> PingPong<'_, B> {
         if self.verb == Verb::Read || sequence >= rounds {
             return Ok(());
         }
-        self.connection
-            .expect(&self.ring, self.verb, 0, sequence..sequence + 1)
+        self.connection.expect(&self.ring, self.verb, 0, sequence..sequence + 1)
     }
 
     /// Rank 0's part. It returns the time at the end of each round.
@@ -116,23 +109,16 @@ fn round_trips<B: Backend>(
         (_, Verb::Read) => {}
         _ => game.pong(rounds)?,
     }
-    cx.job
-        .with_timeout(timeout + super::longest_time(rounds, ring.bytes))
-        .barrier()?;
-    Ok((
-        ends.windows(2).map(|pair| pair[1] - pair[0]).collect(),
-        bottleneck,
-    ))
+    cx.job.with_timeout(timeout + super::longest_time(rounds, ring.bytes)).barrier()?;
+    Ok((ends.windows(2).map(|pair| pair[1] - pair[0]).collect(), bottleneck))
 }
 
 /// Refuses more rounds than a ping-pong can keep the times of.
 pub fn check_rounds<B: Backend>(cx: &Context<'_, B>) -> Result<()> {
     if cx.options.iterations.max(cx.options.warmup) > Some(MAX_ITERATIONS) {
-        return Err(Refusal(format!(
-            "{} takes at most {MAX_ITERATIONS} iterations",
-            cx.what
-        ))
-        .into());
+        return Err(
+            Refusal(format!("{} takes at most {MAX_ITERATIONS} iterations", cx.what)).into()
+        );
     }
     Ok(())
 }
@@ -168,11 +154,7 @@ pub fn latency<B: Backend>(cx: &mut Context<'_, B>, verb: Verb) -> Result<()> {
         let wrong = cx.sum(connection.wrong_bytes(&ring, SLOTS, &ring.pattern(1 - rank))?)?;
         let one_leg_us = |time: &Duration| time.as_secs_f64() * 1e6 / legs as f64;
         let times_us: Vec<f64> = times.iter().map(one_leg_us).collect();
-        cx.point(Point {
-            wrong: Some(wrong),
-            bottleneck,
-            ..latency_point(ring.bytes, &times_us)
-        });
+        cx.point(Point { wrong: Some(wrong), bottleneck, ..latency_point(ring.bytes, &times_us) });
         cx.edit(|result| result.messages = messages);
     }
     Ok(())

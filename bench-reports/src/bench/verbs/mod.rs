@@ -47,11 +47,7 @@ pub(super) fn connect<B: Backend>(cx: &mut Context<'_, B>, needs: &Needs) -> Res
     let largest = cx.sizes().into_iter().max().unwrap_or_default();
     let link = cx.agree(connection.connect(&cards[1 - cx.job.rank()], largest))?;
     let options = cx.options;
-    let memory = if let MemoryKind::Gpu(_) = cx.memory() {
-        Memory::Gpu
-    } else {
-        Memory::Host
-    };
+    let memory = if let MemoryKind::Gpu(_) = cx.memory() { Memory::Gpu } else { Memory::Host };
     cx.begin(|result| {
         result.lane = Some(memory.raw_lane().to_owned());
         result.set("connection", "RC");

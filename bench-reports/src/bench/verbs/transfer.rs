@@ -50,16 +50,7 @@ impl Transfer {
             Verb::Write => 1,
             Verb::Read => 0,
         };
-        let counts = |total| {
-            vec![
-                Count {
-                    posted: 0,
-                    done: 0,
-                    total
-                };
-                connection.qps()
-            ]
-        };
+        let counts = |total| vec![Count { posted: 0, done: 0, total }; connection.qps()];
         let mut transfer = Self {
             verb,
             ring,
@@ -133,10 +124,7 @@ impl Transfer {
     }
 
     pub fn is_done(&self) -> bool {
-        self.requests
-            .iter()
-            .chain(&self.receives)
-            .all(Count::is_done)
+        self.requests.iter().chain(&self.receives).all(Count::is_done)
     }
 
     /// Steps until `goal` holds, and fails if nothing happens for `timeout`.
@@ -165,11 +153,7 @@ impl Transfer {
         let batch = |marks: &[(Time, u64)]| {
             (marks[1].0 - marks[0].0).as_secs_f64() * 1e6 / (marks[1].1 - marks[0].1) as f64
         };
-        self.marks
-            .windows(2)
-            .map(batch)
-            .filter(|&us| us > 0.0)
-            .collect()
+        self.marks.windows(2).map(batch).filter(|&us| us > 0.0).collect()
     }
 }
 

@@ -24,9 +24,7 @@ impl<B: Backend> Stamped<B> {
     fn ends(&self) -> impl Iterator<Item = u64> + use<B> {
         let len = self.buffer.len();
         let first = (len >= STAMP_BYTES).then_some(0);
-        first
-            .into_iter()
-            .chain((len >= 2 * STAMP_BYTES).then(|| len - STAMP_BYTES))
+        first.into_iter().chain((len >= 2 * STAMP_BYTES).then(|| len - STAMP_BYTES))
     }
 
     fn write(&mut self) -> Result<()> {
@@ -59,19 +57,12 @@ pub(super) fn audit<B: Backend>(
     let (scope, alignment) = (workspace.enter(), workspace.config().alignment_bytes);
     let mut slots: Vec<Option<Stamped<B>>> = (0..trace.slots).map(|_| None).collect();
     let mut ranges = BTreeMap::new();
-    let mut figures = Allocator {
-        peak_live_bytes: trace.peak_live_bytes,
-        ..Allocator::default()
-    };
+    let mut figures = Allocator { peak_live_bytes: trace.peak_live_bytes, ..Allocator::default() };
     let (second_half, stretch) = (trace.second_half(), trace.events.len().div_ceil(STRETCHES));
     let (mut live_bytes, mut calls_before, mut samples) = (0, 0, Vec::with_capacity(stretch));
     for (index, &event) in trace.events.iter().enumerate() {
         match event {
-            Event::Alloc {
-                slot,
-                stream,
-                bytes,
-            } => {
+            Event::Alloc { slot, stream, bytes } => {
                 let buffer = super::alloc(&scope, streams[usize::from(stream)].as_ref(), bytes)?;
                 let span = buffer.span();
                 ensure!(
@@ -86,18 +77,12 @@ pub(super) fn audit<B: Backend>(
                     );
                     ranges.insert(span.address(), span.end());
                 }
-                slots[slot as usize]
-                    .insert(Stamped {
-                        buffer,
-                        stamp: index as u64,
-                    })
-                    .write()?;
+                slots[slot as usize].insert(Stamped { buffer, stamp: index as u64 }).write()?;
                 live_bytes += bytes;
             }
             Event::Free { slot } => {
-                let block = slots[slot as usize]
-                    .take()
-                    .expect("a trace frees what it has allocated");
+                let block =
+                    slots[slot as usize].take().expect("a trace frees what it has allocated");
                 block.check()?;
                 ranges.remove(&block.buffer.span().address());
                 live_bytes -= block.buffer.len();
@@ -120,9 +105,7 @@ pub(super) fn audit<B: Backend>(
         });
         if samples.len() == stretch || index + 1 == trace.events.len() {
             samples.sort_by_key(|sample| sample.live_bytes);
-            figures
-                .timeline
-                .extend([samples[0], samples[samples.len() - 1]]);
+            figures.timeline.extend([samples[0], samples[samples.len() - 1]]);
             samples.clear();
         }
     }

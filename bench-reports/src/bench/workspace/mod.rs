@@ -24,11 +24,7 @@ const LEAST_PASSES: usize = 8;
 const MOST_PASSES: usize = 20;
 
 pub(super) fn run<B: Backend>(cx: &mut Context<'_, B>) -> Result<()> {
-    let trace = cx
-        .options
-        .trace
-        .clone()
-        .unwrap_or_else(|| Arc::new(Trace::built_in()));
+    let trace = cx.options.trace.clone().unwrap_or_else(|| Arc::new(Trace::built_in()));
     let figures = measure(cx, &trace).map_err(|error| match error.downcast_ref() {
         Some(WorkspaceError::OutOfMemory(_)) => {
             let peak = size::format(trace.peak_live_bytes);
@@ -49,13 +45,7 @@ pub(super) fn run<B: Backend>(cx: &mut Context<'_, B>) -> Result<()> {
 
 fn measure<B: Backend>(cx: &Context<'_, B>, trace: &Trace) -> Result<Allocator> {
     let fresh = |announce_blocks| {
-        Workspace::new(
-            &cx.backend,
-            Config {
-                announce_blocks,
-                ..Config::on(cx.memory())
-            },
-        )
+        Workspace::new(&cx.backend, Config { announce_blocks, ..Config::on(cx.memory()) })
     };
     let streams: Vec<Option<Stream<B>>> = match cx.memory() {
         MemoryKind::Gpu(gpu) => (0..trace.streams)
@@ -80,12 +70,10 @@ fn measure<B: Backend>(cx: &Context<'_, B>, trace: &Trace) -> Result<Allocator> 
     for _ in 0..cx.options.warmup.unwrap_or(0) {
         replay.pass::<false>()?;
     }
-    let mut samples_ns = (0..passes)
-        .map(|_| replay.pass::<false>())
-        .collect::<Result<Vec<f64>, _>>()?;
-    let dropping = (0..passes.div_ceil(4))
-        .map(|_| replay.pass::<true>())
-        .collect::<Result<Vec<f64>, _>>()?;
+    let mut samples_ns =
+        (0..passes).map(|_| replay.pass::<false>()).collect::<Result<Vec<f64>, _>>()?;
+    let dropping =
+        (0..passes.div_ceil(4)).map(|_| replay.pass::<true>()).collect::<Result<Vec<f64>, _>>()?;
     let best = |times: &[f64]| times.iter().copied().fold(f64::INFINITY, f64::min);
     Ok(Allocator {
         ns_per_pair: best(&samples_ns),
@@ -126,36 +114,22 @@ impl<B: Backend> Replay<'_, B> {
         let start = Instant::now();
         for &event in &self.trace.events {
             match event {
-                Event::Alloc {
-                    slot,
-                    stream,
-                    bytes,
-                } => {
+                Event::Alloc { slot, stream, bytes } => {
                     // The slot is empty. Not dropping its old value lets the buffer be built in place.
-                    let (slot, stream) = (
-                        &mut slots[slot as usize],
-                        streams[usize::from(stream)].as_ref(),
-                    );
+                    let (slot, stream) =
+                        (&mut slots[slot as usize], streams[usize::from(stream)].as_ref());
                     std::mem::forget(slot.replace(alloc(workspace, stream, bytes)?));
                 }
                 Event::Free { slot } => {
                     if let Some(buffer) = slots[slot as usize].take() {
-                        if DROP {
-                            drop(buffer)
-                        } else {
-                            workspace.free(buffer)
-                        }
+                        if DROP { drop(buffer) } else { workspace.free(buffer) }
                     }
                 }
                 Event::Step => workspace.end_step()?,
             }
         }
         for buffer in slots.iter_mut().filter_map(Option::take) {
-            if DROP {
-                drop(buffer)
-            } else {
-                workspace.free(buffer)
-            }
+            if DROP { drop(buffer) } else { workspace.free(buffer) }
         }
         workspace.end_step()?;
         Ok(start.elapsed().as_nanos() as f64 / self.trace.allocations() as f64)

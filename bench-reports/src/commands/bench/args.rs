@@ -188,18 +188,13 @@ impl PeerArgs {
 
 fn seconds(text: &str) -> Result<Duration> {
     let seconds: f64 = text.parse()?;
-    ensure!(
-        (0.001..=1e6).contains(&seconds),
-        "expected 0.001 to 1000000 seconds"
-    );
+    ensure!((0.001..=1e6).contains(&seconds), "expected 0.001 to 1000000 seconds");
     Ok(Duration::from_secs_f64(seconds))
 }
 
 /// A flag's value, or else that of an environment variable.
 fn or_variable<T>(flag: Option<T>, name: &str, parse: fn(&str) -> Result<T>) -> Result<Option<T>> {
-    let text = std::env::var(name)
-        .ok()
-        .filter(|text| flag.is_none() && !text.trim().is_empty());
+    let text = std::env::var(name).ok().filter(|text| flag.is_none() && !text.trim().is_empty());
     let read = |text: String| parse(text.trim()).with_context(|| format!("{name} is `{text}`"));
     Ok(flag.or(text.map(read).transpose()?))
 }
@@ -216,10 +211,7 @@ impl Args {
 
     /// The files that the run reads.
     pub(super) fn inputs(&self) -> Vec<&PathBuf> {
-        [&self.sim.sim, &self.expect, &self.work.trace]
-            .into_iter()
-            .flatten()
-            .collect()
+        [&self.sim.sim, &self.expect, &self.work.trace].into_iter().flatten().collect()
     }
 
     fn options(&self) -> Result<Options> {
@@ -234,13 +226,9 @@ impl Args {
         if let (Some(min), Some(max)) = (min, max) {
             ensure!(min <= max, "-b {min} is above -e {max}");
         }
-        let factor = work
-            .factor
-            .unwrap_or(if self.what.is_empty() { 4 } else { 2 });
-        let mut nic_settings = NicSettings {
-            gid_index: devices.gid_index,
-            ..NicSettings::default()
-        };
+        let factor = work.factor.unwrap_or(if self.what.is_empty() { 4 } else { 2 });
+        let mut nic_settings =
+            NicSettings { gid_index: devices.gid_index, ..NicSettings::default() };
         if let Some(mtu) = &devices.mtu {
             nic_settings.max_mtu_bytes = mtu.parse()?;
         }
@@ -258,12 +246,7 @@ impl Args {
             rails: work.rails.map(usize::from),
             pages: work.pages,
             baseline: work.baseline,
-            trace: work
-                .trace
-                .as_deref()
-                .map(Trace::load)
-                .transpose()?
-                .map(Into::into),
+            trace: work.trace.as_deref().map(Trace::load).transpose()?.map(Into::into),
             qps: work.qps,
             depth: work.depth,
             inline_bytes: work.inline,
@@ -281,10 +264,7 @@ impl Args {
         let args = &self.sim;
         let Some(name) = &args.sim else {
             let threads = args.gpus_per_node.unwrap_or(2);
-            ensure!(
-                (1..=256).contains(&threads),
-                "--gpus-per-node takes 1 to 256"
-            );
+            ensure!((1..=256).contains(&threads), "--gpus-per-node takes 1 to 256");
             let job = self.peers.settings();
             return Ok(Place::Hardware { job, threads });
         };
@@ -307,10 +287,7 @@ impl Args {
 pub fn seed(flag: Option<u64>) -> Result<u64> {
     let variable = or_variable(None, "GDRKIT_SEED", |text| Ok(text.parse()?))?;
     if let Some((flag, variable)) = flag.zip(variable) {
-        ensure!(
-            flag == variable,
-            "--seed is {flag}, but GDRKIT_SEED is {variable}"
-        );
+        ensure!(flag == variable, "--seed is {flag}, but GDRKIT_SEED is {variable}");
     }
     Ok(flag.or(variable).unwrap_or(1))
 }

@@ -27,11 +27,7 @@ pub struct Display<'a> {
 
 impl<'a> Display<'a> {
     pub fn new(outputs: &'a Outputs, leads: bool, as_they_come: bool) -> Self {
-        let spinner = if leads {
-            ProgressBar::new_spinner()
-        } else {
-            ProgressBar::hidden()
-        };
+        let spinner = if leads { ProgressBar::new_spinner() } else { ProgressBar::hidden() };
         let style = ProgressStyle::with_template("{spinner} {elapsed} {prefix} {wide_msg}");
         spinner.set_style(style.expect("the template is fixed"));
         spinner.set_prefix("waiting for all ranks");
@@ -59,15 +55,9 @@ impl<'a> Display<'a> {
             }
             Event::Point(point) => {
                 let (bytes, time) = (size::format(point.bytes), wording::time(point.time_us));
-                let simulated = if collector.run.simulated {
-                    " (simulated)"
-                } else {
-                    ""
-                };
-                self.spinner.set_message(format!(
-                    "{bytes}: {time}, {:.2} GB/s{simulated}",
-                    point.gb_per_s
-                ));
+                let simulated = if collector.run.simulated { " (simulated)" } else { "" };
+                self.spinner
+                    .set_message(format!("{bytes}: {time}, {:.2} GB/s{simulated}", point.gb_per_s));
             }
             Event::Progress(text) => self.spinner.set_message(text.clone()),
             _ => {}
@@ -76,17 +66,11 @@ impl<'a> Display<'a> {
 
     pub fn tick(&mut self) {
         self.spinner.tick();
-        if let Some(logged) = self
-            .logged
-            .as_mut()
-            .filter(|logged| logged.elapsed() >= LOG_INTERVAL)
+        if let Some(logged) = self.logged.as_mut().filter(|logged| logged.elapsed() >= LOG_INTERVAL)
         {
             *logged = Instant::now();
             let (seconds, what) = (self.spinner.elapsed().as_secs(), self.spinner.prefix());
-            output::note(format_args!(
-                "gdrkit: {seconds} s: {what} {}",
-                self.spinner.message()
-            ));
+            output::note(format_args!("gdrkit: {seconds} s: {what} {}", self.spinner.message()));
         }
     }
 

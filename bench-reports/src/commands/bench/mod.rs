@@ -25,9 +25,7 @@ pub fn run(args: Args) -> Result<Status> {
     let leads = session.leads();
     if leads {
         output::check_all(&args.outputs.paths().collect::<Vec<_>>(), &args.inputs())?;
-        session
-            .unused_flags()
-            .for_each(|remark| output::note(format_args!("gdrkit: {remark}")));
+        session.unused_flags().for_each(|remark| output::note(format_args!("gdrkit: {remark}")));
     }
     let mut run = Run::start();
     if let Place::Simulator(simulation) = &session.place {
@@ -38,19 +36,14 @@ pub fn run(args: Args) -> Result<Status> {
     // Predictions change the tables, so then they are printed at the end.
     let mut display = Display::new(&args.outputs, leads, expected.is_none());
     let (worker, options) = (Worker::new()?, session.options.clone());
-    worker.run(&mut collector, &mut display, move |events| {
-        session.run(events)
-    });
+    worker.run(&mut collector, &mut display, move |events| session.run(events));
     if !leads {
         return follower_status(&collector);
     }
     if let Some(cluster) = expected.filter(|_| collector.has_results() && !collector.interrupted) {
         let (mut run, min_share) = (collector.run.clone(), args.min_share);
         worker.run(&mut collector, &mut display, move |events| {
-            let _ = events.send(Event::Progress(format!(
-                "done; simulating {}",
-                cluster.name()
-            )));
+            let _ = events.send(Event::Progress(format!("done; simulating {}", cluster.name())));
             bench::predict_like(&mut run, &options, &cluster, min_share);
             let _ = events.send(Event::Run(Box::new(|unpredicted| *unpredicted = run)));
         });

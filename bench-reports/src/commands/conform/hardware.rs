@@ -88,11 +88,7 @@ fn command(role: &str) -> io::Result<Command> {
 
 fn ask_partner(request: &[u8]) -> io::Result<Result<(), String>> {
     let mut partner = command("partner")?.spawn()?;
-    partner
-        .stdin
-        .take()
-        .expect("it is piped")
-        .write_all(request)?;
+    partner.stdin.take().expect("it is piped").write_all(request)?;
     let ended = partner.wait_with_output()?;
     let said = String::from_utf8_lossy(&ended.stdout);
     Ok(match ended.status.success() {
@@ -130,17 +126,15 @@ impl Worker {
 
     /// The next case's outcome, or what became of the worker.
     fn next(&mut self, timeout: Duration) -> Result<Outcome, String> {
-        self.outcomes
-            .recv_timeout(timeout)
-            .map_err(|error| match error {
-                RecvTimeoutError::Timeout => {
-                    format!("it did not end within {timeout:?} (--timeout)")
-                }
-                RecvTimeoutError::Disconnected => match self.process.wait() {
-                    Ok(status) => format!("its process ended ({status})"),
-                    Err(error) => format!("its process was lost: {error}"),
-                },
-            })
+        self.outcomes.recv_timeout(timeout).map_err(|error| match error {
+            RecvTimeoutError::Timeout => {
+                format!("it did not end within {timeout:?} (--timeout)")
+            }
+            RecvTimeoutError::Disconnected => match self.process.wait() {
+                Ok(status) => format!("its process ended ({status})"),
+                Err(error) => format!("its process was lost: {error}"),
+            },
+        })
     }
 }
 

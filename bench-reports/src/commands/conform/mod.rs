@@ -65,10 +65,7 @@ impl Args {
     fn setup(&self) -> Setup<'_> {
         Setup {
             nic: self.nic.as_deref(),
-            settings: NicSettings {
-                gid_index: self.gid_index,
-                ..NicSettings::default()
-            },
+            settings: NicSettings { gid_index: self.gid_index, ..NicSettings::default() },
             gpu: self.gpu.unwrap_or(0),
             partner: None,
         }
@@ -78,9 +75,8 @@ impl Args {
     fn cases<B: Backend>(&self) -> Result<Vec<Case<B>>> {
         let names = |case: &Case<B>, word: &str| {
             let (group, conduct) = (case.needs.to_string(), case.conduct.to_string());
-            let mut names = [case.name, &group, &conduct]
-                .into_iter()
-                .chain(case.rules.iter().copied());
+            let mut names =
+                [case.name, &group, &conduct].into_iter().chain(case.rules.iter().copied());
             names.any(|name| name.eq_ignore_ascii_case(word))
         };
         let mut cases = conformance::cases();

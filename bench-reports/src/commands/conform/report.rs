@@ -36,10 +36,7 @@ impl Machine {
         }
         let nic = nic.ok().map(|nic| {
             let (info, address) = (nic.info(), nic.port_address());
-            format!(
-                "{address}, family {}, firmware {}",
-                info.family, info.firmware
-            )
+            format!("{address}, family {}, firmware {}", info.family, info.firmware)
         });
         let known = [
             ("gdrkit", Some(env!("CARGO_PKG_VERSION").to_owned())),
@@ -50,12 +47,7 @@ impl Machine {
             ("nic", nic),
             (SIMULATED_NICS, backend.host().env("GDRKIT_EXEC")),
         ];
-        Ok(Self(
-            known
-                .into_iter()
-                .filter_map(|(name, value)| Some((name, value?)))
-                .collect(),
-        ))
+        Ok(Self(known.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()))
     }
 }
 
@@ -79,10 +71,7 @@ struct Row {
 
 pub(super) fn listing<B: Backend>(case: &Case<B>) -> String {
     let rules = case.rules.join(" ");
-    format!(
-        "{:<5}{:<9}{rules:<16} {}",
-        case.needs, case.conduct, case.name
-    )
+    format!("{:<5}{:<9}{rules:<16} {}", case.needs, case.conduct, case.name)
 }
 
 impl<'a> Report<'a> {
@@ -96,10 +85,7 @@ impl<'a> Report<'a> {
         };
         if let Some(cluster) = &args.sim {
             let seed = args.seed.unwrap_or(0);
-            report.print(format_args!(
-                "simulated   {}, seed {seed}",
-                cluster.display()
-            ));
+            report.print(format_args!("simulated   {}, seed {seed}", cluster.display()));
         }
         for (name, value) in &report.machine.0 {
             report.print(format_args!("{name:<12}{value}"));
@@ -118,11 +104,7 @@ impl<'a> Report<'a> {
         match outcome.verdict {
             Verdict::Passed => self.print(line("passed")),
             Verdict::Skipped => {
-                self.print(format_args!(
-                    "{}: {}",
-                    line("skipped"),
-                    outcome.reasons.join("; ")
-                ));
+                self.print(format_args!("{}: {}", line("skipped"), outcome.reasons.join("; ")));
             }
             Verdict::Failed => {
                 self.print(line("FAILED"));
@@ -134,18 +116,11 @@ impl<'a> Report<'a> {
         for note in outcome.notes.iter().filter(|_| self.args.verbose) {
             self.print(format_args!("        - {note}"));
         }
-        self.cases.push(Row {
-            name,
-            rules,
-            outcome,
-        });
+        self.cases.push(Row { name, rules, outcome });
     }
 
     pub(super) fn count(&self, verdict: Verdict) -> usize {
-        self.cases
-            .iter()
-            .filter(|row| row.outcome.verdict == verdict)
-            .count()
+        self.cases.iter().filter(|row| row.outcome.verdict == verdict).count()
     }
 
     pub(super) fn finish(&self) -> Result<()> {
@@ -153,9 +128,6 @@ impl<'a> Report<'a> {
             .map(|verdict| format!("{} {verdict}", self.count(verdict)));
         let place = if self.simulated { ", simulated" } else { "" };
         self.print(format_args!("\n{}{place}", counts.join(", ")));
-        self.args
-            .json
-            .iter()
-            .try_for_each(|path| output::write_json(path, self))
+        self.args.json.iter().try_for_each(|path| output::write_json(path, self))
     }
 }

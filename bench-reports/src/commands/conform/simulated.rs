@@ -12,10 +12,7 @@ pub(super) fn run<'a>(cluster: Cluster, args: &'a Args) -> Result<Report<'a>> {
     // Rank 1 is the second process, which a node with one GPU does not have.
     let cluster = cluster.with_layout(Some(1), Some(gpus.min(2)))?;
     let sim = Sim::new(cluster).seed(args.seed.unwrap_or(0));
-    let sim = args
-        .defect
-        .iter()
-        .fold(sim, |sim, &defect| sim.defect(defect));
+    let sim = args.defect.iter().fold(sim, |sim, &defect| sim.defect(defect));
     let described = sim.try_run(|rank| Machine::describe(rank.backend(), args));
     ensure!(described.passed(), "{described}");
     let machine = described.into_results().into_iter().next();
@@ -49,13 +46,7 @@ fn play(rank: &Rank, case: &Case<gdrkit_sim::SimBackend>, args: &Args) -> Option
         rank.send::<Request>(1, Some(request.to_vec()));
         rank.recv(1)
     };
-    let outcome = case.run(
-        rank.backend(),
-        &Setup {
-            partner: Some(&ask),
-            ..args.setup()
-        },
-    );
+    let outcome = case.run(rank.backend(), &Setup { partner: Some(&ask), ..args.setup() });
     rank.send::<Request>(1, None);
     Some(outcome)
 }

@@ -24,13 +24,7 @@ pub(super) struct Library {
 impl Library {
     /// `LD_PRELOAD` cannot quote, so a path that it would split is given through a descriptor.
     pub(super) fn preload_path(&self) -> PathBuf {
-        match self
-            .path
-            .as_os_str()
-            .as_bytes()
-            .iter()
-            .any(|byte| b" :$".contains(byte))
-        {
+        match self.path.as_os_str().as_bytes().iter().any(|byte| b" :$".contains(byte)) {
             true => format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd()).into(),
             false => self.path.clone(),
         }
@@ -41,10 +35,7 @@ pub(super) fn find() -> Result<Library> {
     let path = env::current_exe()?.with_file_name(NAME);
     let file = match File::open(&path) {
         Ok(file) => file,
-        Err(error) => bail!(
-            "exec needs the library {}: {error}.\n{ADVICE}",
-            path.display()
-        ),
+        Err(error) => bail!("exec needs the library {}: {error}.\n{ADVICE}", path.display()),
     };
     if protocol(&path) != Some(PROTOCOL) {
         bail!(

@@ -102,10 +102,7 @@ impl Findings {
         let Ok(report) = serde_json::from_slice::<Report>(line) else {
             return;
         };
-        let is_allowed = self
-            .allowed
-            .iter()
-            .any(|kind| kind.eq_ignore_ascii_case(&report.kind));
+        let is_allowed = self.allowed.iter().any(|kind| kind.eq_ignore_ascii_case(&report.kind));
         if !is_allowed && self.seen.insert(report.identity) {
             self.errors += usize::from(report.is_error);
             output::note(format_args!("gdrkit exec: {}", report.text.trim_end()));
@@ -129,19 +126,14 @@ pub fn run(args: Args) -> Result<Status> {
         getrlimit(Resource::RLIMIT_FSIZE)?.0 >= exec::SHARED_BYTES,
         "the processes share a large sparse file, which needs `ulimit -f unlimited`"
     );
-    shared
-        .set_len(exec::SHARED_BYTES)
-        .context("cannot make shared memory")?;
+    shared.set_len(exec::SHARED_BYTES).context("cannot make shared memory")?;
     let (reports, report_sink) = io::pipe()?;
     let report_sink = report_sink.into();
     let settings = Settings {
         cluster: cluster.to_toml(|_| None),
         nodes: cluster.node_count(),
         seed: args.seed.unwrap_or(1),
-        delay: args
-            .delay
-            .or(args.seed.and(Some(SEEDED_DELAY)))
-            .unwrap_or_default(),
+        delay: args.delay.or(args.seed.and(Some(SEEDED_DELAY))).unwrap_or_default(),
         loss,
         faults,
         launcher: process::id(),
@@ -159,15 +151,8 @@ pub fn run(args: Args) -> Result<Status> {
         .env(exec::CHECK_VARIABLE, if args.no_check { "0" } else { "1" })
         .env("LD_PRELOAD", appended("LD_PRELOAD", library.preload_path()))
         // AddressSanitizer would refuse to start behind a preloaded library.
-        .env(
-            "ASAN_OPTIONS",
-            appended("ASAN_OPTIONS", "verify_asan_link_order=0"),
-        );
-    let mut findings = Findings {
-        allowed: args.allow,
-        seen: HashSet::new(),
-        errors: 0,
-    };
+        .env("ASAN_OPTIONS", appended("ASAN_OPTIONS", "verify_asan_link_order=0"));
+    let mut findings = Findings { allowed: args.allow, seen: HashSet::new(), errors: 0 };
     let code = supervisor::run(command, reports, |line| findings.add(line))?;
     match (findings.errors, code) {
         (0, 0) => Ok(Status::Fine),
@@ -184,9 +169,6 @@ pub fn run(args: Args) -> Result<Status> {
 
 /// A variable that lists things with colons, with one more.
 fn appended(variable: &str, item: impl Into<OsString>) -> OsString {
-    let items: Vec<_> = env::var_os(variable)
-        .into_iter()
-        .chain([item.into()])
-        .collect();
+    let items: Vec<_> = env::var_os(variable).into_iter().chain([item.into()]).collect();
     items.join(":".as_ref())
 }

@@ -34,10 +34,7 @@ pub(super) fn read(
             }
         }
     }
-    ensure!(
-        faults.len() <= MAX_FAULTS,
-        "a run takes at most {MAX_FAULTS} faults"
-    );
+    ensure!(faults.len() <= MAX_FAULTS, "a run takes at most {MAX_FAULTS} faults");
     Ok(faults)
 }
 
@@ -50,30 +47,21 @@ struct Fields<'a> {
 impl Fields<'_> {
     fn number<T: std::str::FromStr>(&mut self, key: &str) -> Result<Option<T>> {
         let parse = |text: &str| {
-            text.parse()
-                .map_err(|_| anyhow!("{key} must be a whole number, not {text:?}"))
+            text.parse().map_err(|_| anyhow!("{key} must be a whole number, not {text:?}"))
         };
         self.values.remove(key).map(parse).transpose()
     }
 
     fn node(&mut self, key: &str) -> Result<usize> {
-        let node = self
-            .number(key)?
-            .with_context(|| format!("it needs {key}=NODE"))?;
+        let node = self.number(key)?.with_context(|| format!("it needs {key}=NODE"))?;
         let last = self.cluster.node_count() - 1;
-        ensure!(
-            node <= last,
-            "there is no node {node}: they are 0 to {last}"
-        );
+        ensure!(node <= last, "there is no node {node}: they are 0 to {last}");
         Ok(node)
     }
 
     /// A name or an index; the first NIC if there is none.
     fn nic(&mut self) -> Result<usize> {
-        let (topology, text) = (
-            self.cluster.topology(),
-            self.values.remove("nic").unwrap_or("0"),
-        );
+        let (topology, text) = (self.cluster.topology(), self.values.remove("nic").unwrap_or("0"));
         match text.parse() {
             Ok(index) if index < topology.nics().len() => Ok(index),
             _ => Ok(topology.find_nic(text)?),
@@ -87,46 +75,26 @@ impl Fields<'_> {
             (None, Some(post)) => Ok(Trigger::Post(post)),
             (time, None) => {
                 let time = humantime::parse_duration(time.unwrap_or("0s"));
-                Ok(Trigger::After(
-                    time.context("after must be a time such as 250ms")?,
-                ))
+                Ok(Trigger::After(time.context("after must be a time such as 250ms")?))
             }
         }
     }
 }
 
 fn parse(cluster: &Cluster, line: &str) -> Result<(Fault, Trigger)> {
-    let mut words = line
-        .split([' ', '\t', ',', ';'])
-        .filter(|word| !word.is_empty());
+    let mut words = line.split([' ', '\t', ',', ';']).filter(|word| !word.is_empty());
     let kind = words.next().unwrap_or_default();
-    let mut fields = Fields {
-        values: BTreeMap::new(),
-        cluster,
-    };
+    let mut fields = Fields { values: BTreeMap::new(), cluster };
     for word in words {
-        let (key, value) = word
-            .split_once('=')
-            .with_context(|| format!("expected key=value, not {word:.40}"))?;
-        ensure!(
-            fields.values.insert(key.to_lowercase(), value).is_none(),
-            "{key} is given twice"
-        );
+        let (key, value) =
+            word.split_once('=').with_context(|| format!("expected key=value, not {word:.40}"))?;
+        ensure!(fields.values.insert(key.to_lowercase(), value).is_none(), "{key} is given twice");
     }
     let f = &mut fields;
     let fault = match kind.to_lowercase().as_str() {
-        "link-down" => Fault::LinkDown {
-            node: f.node("node")?,
-            nic: f.nic()?,
-        },
-        "link-up" => Fault::LinkUp {
-            node: f.node("node")?,
-            nic: f.nic()?,
-        },
-        "nic-fatal" => Fault::NicFatal {
-            node: f.node("node")?,
-            nic: f.nic()?,
-        },
+        "link-down" => Fault::LinkDown { node: f.node("node")?, nic: f.nic()? },
+        "link-up" => Fault::LinkUp { node: f.node("node")?, nic: f.nic()? },
+        "nic-fatal" => Fault::NicFatal { node: f.node("node")?, nic: f.nic()? },
         "drop" => Fault::DropPackets {
             node: f.node("node")?,
             nic: f.nic()?,
@@ -137,14 +105,8 @@ fn parse(cluster: &Cluster, line: &str) -> Result<(Fault, Trigger)> {
             nic: f.nic()?,
             count: f.number("count")?.unwrap_or(1),
         },
-        "partition" => Fault::Partition {
-            a: f.node("node")?,
-            b: f.node("peer")?,
-        },
-        "heal" => Fault::Heal {
-            a: f.node("node")?,
-            b: f.node("peer")?,
-        },
+        "partition" => Fault::Partition { a: f.node("node")?, b: f.node("peer")? },
+        "heal" => Fault::Heal { a: f.node("node")?, b: f.node("peer")? },
         _ => bail!("there is no fault `{kind:.40}`: they are {KINDS}"),
     };
     let trigger = fields.trigger()?;
@@ -167,17 +129,10 @@ mod tests {
         std::fs::write(&file, text).unwrap();
         let faults = read(&Cluster::preset("h100-ndr"), &[], Some(file.path())).unwrap();
         let down = Fault::LinkDown { node: 1, nic: 3 };
-        let drop = Fault::DropPackets {
-            node: 0,
-            nic: 0,
-            count: 3,
-        };
+        let drop = Fault::DropPackets { node: 0, nic: 0, count: 3 };
         assert_eq!(
             faults,
-            [
-                (down, Trigger::After(Duration::from_secs(2))),
-                (drop, Trigger::Post(7))
-            ]
+            [(down, Trigger::After(Duration::from_secs(2))), (drop, Trigger::Post(7))]
         );
     }
 
@@ -191,10 +146,7 @@ mod tests {
     #[case("drop node=0 after=soon", "a time such as")]
     #[case("heal node=0 node=1", "twice")]
     fn a_bad_line_is_explained(#[case] line: &str, #[case] expected: &str) {
-        let error = format!(
-            "{:#}",
-            parse(&Cluster::preset("h100-ndr"), line).unwrap_err()
-        );
+        let error = format!("{:#}", parse(&Cluster::preset("h100-ndr"), line).unwrap_err());
         assert!(error.contains(expected), "{error}");
     }
 }

@@ -20,12 +20,7 @@ use crate::output;
 
 /// How long descendants may outlast the command, as a server does its client, and then `SIGTERM`.
 const GRACE: Duration = Duration::from_secs(2);
-const PASSED_ON: [Signal; 4] = [
-    Signal::SIGINT,
-    Signal::SIGTERM,
-    Signal::SIGHUP,
-    Signal::SIGQUIT,
-];
+const PASSED_ON: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
 
 /// Passes each line of `reports` to `on_line`. Returns the command's exit status, as a shell would.
 pub(super) fn run(
@@ -60,15 +55,8 @@ pub(super) fn run(
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error.into()),
             _ => {}
         }
-        let whole = pending
-            .iter()
-            .rposition(|&byte| byte == b'\n')
-            .map_or(0, |end| end + 1);
-        pending
-            .drain(..whole)
-            .as_slice()
-            .split(|&byte| byte == b'\n')
-            .for_each(&mut on_line);
+        let whole = pending.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
+        pending.drain(..whole).as_slice().split(|&byte| byte == b'\n').for_each(&mut on_line);
         match ended {
             Some((code, _)) if !any_left => return Ok(code),
             Some((_, at)) => end_stragglers(at.elapsed(), &mut terminated),
@@ -128,16 +116,12 @@ fn end_stragglers(since_the_command: Duration, terminated: &mut Vec<Pid>) {
 }
 
 fn children() -> impl Iterator<Item = (Pid, String)> {
-    fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| {
-            let pid = entry.file_name().to_str()?.parse().ok()?;
-            let stat = fs::read(entry.path().join("stat")).ok()?;
-            let stat = String::from_utf8_lossy(&stat);
-            let (name, fields) = stat.split_once('(')?.1.rsplit_once(") ")?;
-            let parent: u32 = fields.split(' ').nth(1)?.parse().ok()?;
-            (parent == std::process::id()).then(|| (Pid::from_raw(pid), name.to_owned()))
-        })
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| {
+        let pid = entry.file_name().to_str()?.parse().ok()?;
+        let stat = fs::read(entry.path().join("stat")).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        let (name, fields) = stat.split_once('(')?.1.rsplit_once(") ")?;
+        let parent: u32 = fields.split(' ').nth(1)?.parse().ok()?;
+        (parent == std::process::id()).then(|| (Pid::from_raw(pid), name.to_owned()))
+    })
 }

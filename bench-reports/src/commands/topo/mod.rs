@@ -60,16 +60,8 @@ struct Json<'a> {
 
 /// Reads the machine, prints it and writes the file that was asked for.
 pub fn run(args: Args) -> Result<Status> {
-    let outputs: Vec<&Path> = args
-        .json
-        .iter()
-        .chain(&args.toml)
-        .map(|path| &**path)
-        .collect();
-    output::check_all(
-        &outputs,
-        args.file.as_ref().or(args.sim.as_ref()).cloned().as_slice(),
-    )?;
+    let outputs: Vec<&Path> = args.json.iter().chain(&args.toml).map(|path| &**path).collect();
+    output::check_all(&outputs, args.file.as_ref().or(args.sim.as_ref()).cloned().as_slice())?;
     let mut machine = match (&args.file, &args.sim) {
         (Some(file), _) => Machine::read(file)?,
         (None, Some(cluster)) => Machine::simulated(Cluster::load(cluster)?),
@@ -112,10 +104,7 @@ pub fn placements(topology: &Topology, matched: &[Option<usize>]) -> run_file::T
             gbit_per_s: nic.gbit_per_s,
         }
     });
-    run_file::Topology {
-        gpus: gpus.collect(),
-        nics: nics.collect(),
-    }
+    run_file::Topology { gpus: gpus.collect(), nics: nics.collect() }
 }
 
 impl Machine {
@@ -175,21 +164,14 @@ impl Machine {
         }
         if !idle.is_empty() {
             let names = idle.join(", ");
-            machine.notes.push(format!(
-                "{names} cannot be used now: `gdrkit doctor` says why"
-            ));
+            machine.notes.push(format!("{names} cannot be used now: `gdrkit doctor` says why"));
         }
         Ok(machine)
     }
 
     fn json(&self) -> Json<'_> {
         let topology = &self.topology;
-        let row = |from| {
-            topology
-                .devices()
-                .map(|to| topology.path(from, to))
-                .collect()
-        };
+        let row = |from| topology.devices().map(|to| topology.path(from, to)).collect();
         let mut placements = placements(topology, &self.matched);
         if let Some(cluster) = &self.cluster {
             for (index, nic) in placements.nics.iter_mut().enumerate() {

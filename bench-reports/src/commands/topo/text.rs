@@ -15,13 +15,7 @@ PHB  a host bridge           NODE  two host bridges   SYS  the link between NUMA
 impl Display for Machine {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let (gpus, nics) = (self.topology.gpus().len(), self.topology.nics().len());
-        write!(
-            f,
-            "{}: {}, {}",
-            self.title,
-            count(gpus, "GPU"),
-            count(nics, "NIC port")
-        )?;
+        write!(f, "{}: {}, {}", self.title, count(gpus, "GPU"), count(nics, "NIC port"))?;
         if gpus > 0 {
             write!(f, "\n\n{}\n\n{}\n\n{LEGEND}", self.choices(), self.matrix())?;
         }
@@ -32,9 +26,7 @@ impl Display for Machine {
         if !self.notes.is_empty() {
             writeln!(f)?;
         }
-        self.notes
-            .iter()
-            .try_for_each(|note| write!(f, "\nNote: {}", printable(note)))
+        self.notes.iter().try_for_each(|note| write!(f, "\nNote: {}", printable(note)))
     }
 }
 
@@ -61,9 +53,7 @@ impl Machine {
             .text("NIC", |(_, nic)| {
                 Some(nic.map_or("none".to_owned(), |nic| self.name(Device::Nic(nic))))
             })
-            .text("Path", |&(gpu, nic)| {
-                Some(topology.gpu_nic_path(gpu, nic?).to_string())
-            })
+            .text("Path", |&(gpu, nic)| Some(topology.gpu_nic_path(gpu, nic?).to_string()))
             .text("As near", as_near)
             .build()
             .to_text()
@@ -109,19 +99,14 @@ impl Machine {
 
     fn slot_contents(&self, slot: VertexId) -> String {
         let topology = &self.topology;
-        let devices = topology
-            .devices()
-            .filter(|&device| topology.slot(device) == slot);
+        let devices = topology.devices().filter(|&device| topology.slot(device) == slot);
         let names = devices.map(|device| {
             let rate = match (device, &self.cluster) {
                 (Device::Gpu(_), _) => None,
                 (Device::Nic(nic), Some(cluster)) => Some(cluster.nic_gbit_per_s(nic)),
                 (Device::Nic(nic), None) => topology.nics()[nic].gbit_per_s,
             };
-            self.name(device)
-                + &rate
-                    .map(|rate| format!(" ({rate} Gb/s)"))
-                    .unwrap_or_default()
+            self.name(device) + &rate.map(|rate| format!(" ({rate} Gb/s)")).unwrap_or_default()
         });
         names.collect::<Vec<_>>().join(", ")
     }

@@ -27,14 +27,8 @@ const PROGRAMS: [(&str, &str); 10] = [
 /// The collective that a word such as `./build/all_reduce_perf` runs.
 pub fn program(word: &str) -> Option<&'static str> {
     let file = word.rsplit('/').next()?.to_ascii_lowercase();
-    let stem = file
-        .trim_end_matches("_mpi")
-        .strip_suffix("_perf")?
-        .replace('_', "");
-    PROGRAMS
-        .iter()
-        .find(|program| program.0 == stem)
-        .map(|program| program.1)
+    let stem = file.trim_end_matches("_mpi").strip_suffix("_perf")?.replace('_', "");
+    PROGRAMS.iter().find(|program| program.0 == stem).map(|program| program.1)
 }
 
 /// The collective that the lines around a table name.
@@ -56,9 +50,7 @@ pub struct Placement {
 impl Placement {
     pub fn add(&mut self, rank: &str, host: &str, gpu: &str) {
         if let (Ok(rank), Ok(gpu)) = (rank.parse(), gpu.parse()) {
-            self.ranks
-                .entry(rank)
-                .or_insert_with(|| (host.to_owned(), gpu));
+            self.ranks.entry(rank).or_insert_with(|| (host.to_owned(), gpu));
         }
     }
 
@@ -86,11 +78,7 @@ impl Placement {
     }
 
     fn size(&self) -> Option<u32> {
-        let listed = self
-            .ranks
-            .keys()
-            .last()
-            .and_then(|last| last.checked_add(1));
+        let listed = self.ranks.keys().last().and_then(|last| last.checked_add(1));
         self.logged_size.or(listed)
     }
 
@@ -101,10 +89,7 @@ impl Placement {
         }
         self.size().filter(|&size| size == ranks)?;
         let per_node = self.ranks.get(&ranks.checked_sub(1)?)?.1.checked_add(1)?;
-        let is_regular = self
-            .ranks
-            .iter()
-            .all(|(rank, (_, gpu))| rank % per_node == *gpu);
+        let is_regular = self.ranks.iter().all(|(rank, (_, gpu))| rank % per_node == *gpu);
         (is_regular && per_node > 1).then_some((ranks / per_node, true))
     }
 }
@@ -125,13 +110,8 @@ pub fn test(
     placement: &Placement,
     label: &str,
 ) -> Identity {
-    let largest = rows
-        .iter()
-        .max_by_key(|row| row.bytes)
-        .expect("a table has rows");
-    let shares = largest
-        .shares()
-        .and_then(|shares| u32::try_from(shares).ok());
+    let largest = rows.iter().max_by_key(|row| row.bytes).expect("a table has rows");
+    let shares = largest.shares().and_then(|shares| u32::try_from(shares).ok());
     let shares = shares.filter(|&shares| shares > 1);
     let mut assumptions = Vec::new();
 
@@ -161,16 +141,9 @@ pub fn test(
     let ranks = shares.or_else(by_factor).or(placement.size()).unwrap_or(0);
     let nodes = placement.nodes(ranks);
     if let Some((nodes, true)) = nodes {
-        assumptions.push(format!(
-            "{nodes} equal nodes, from a list of ranks that has gaps"
-        ));
+        assumptions.push(format!("{nodes} equal nodes, from a list of ranks that has gaps"));
     }
-    Identity {
-        name,
-        ranks,
-        nodes: nodes.map(|(nodes, _)| nodes),
-        assumptions,
-    }
+    Identity { name, ranks, nodes: nodes.map(|(nodes, _)| nodes), assumptions }
 }
 
 /// The collectives that print such a row.
@@ -209,17 +182,13 @@ fn candidates(
 
 fn named_in(label: &str) -> Option<&'static str> {
     let letters = label.to_ascii_lowercase().replace(['_', '-', ' '], "");
-    let program = PROGRAMS
-        .iter()
-        .find(|program| letters.contains(program.0))?;
+    let program = PROGRAMS.iter().find(|program| letters.contains(program.0))?;
     Some(program.1)
 }
 
 /// The one n for which busbw / algbw is 2(n-1)/n in every row, if rounding leaves only one.
 fn all_reduce_ranks(rows: &[&Row]) -> Option<u32> {
-    let halves = rows
-        .iter()
-        .flat_map(|row| [Some(row.out_of_place), row.in_place]);
+    let halves = rows.iter().flat_map(|row| [Some(row.out_of_place), row.in_place]);
     let (mut low, mut high) = (0.0f64, 2.0f64);
     for half in halves.flatten().filter(|half| half.algbw.low() > 0.0) {
         low = low.max(half.busbw.low() / half.algbw.high());

@@ -50,11 +50,7 @@ pub fn parse_json(text: &str, label: &str) -> Result<Run> {
         let head = ["size", "count", "type", "redop", "root"].map(|key| cell(&result[key]));
         let halves = ["out_of_place", "in_place"]
             .map(|half| ["time", "alg_bw", "bus_bw", "nwrong"].map(|key| cell(&result[half][key])));
-        let row: Vec<&str> = head
-            .iter()
-            .chain(halves.as_flattened())
-            .map(|c| c.trim())
-            .collect();
+        let row: Vec<&str> = head.iter().chain(halves.as_flattened()).map(|c| c.trim()).collect();
         let row =
             Row::parse(&row, &Layout::default()).with_context(|| format!("result {number}"))?;
         reader.test.rows.extend(row);
@@ -88,11 +84,7 @@ struct Test {
 
 impl<'a> Reader<'a> {
     fn new(label: &'a str) -> Self {
-        Self {
-            importer: Importer::new(Tool::NcclTests),
-            label,
-            test: Test::default(),
-        }
+        Self { importer: Importer::new(Tool::NcclTests), label, test: Test::default() }
     }
 
     fn read(&mut self, line: &str, number: usize) -> Result<()> {
@@ -145,9 +137,7 @@ impl<'a> Reader<'a> {
         }
         let layout = Layout::from_heading(row);
         let is_options = cells::position(row, "nThread").is_some();
-        let is_rank = ["Rank", "Pid", "device"]
-            .iter()
-            .all(|w| cells::position(row, w).is_some());
+        let is_rank = ["Rank", "Pid", "device"].iter().all(|w| cells::position(row, w).is_some());
         let opens_test = program.is_some() || layout.is_some() || is_options || is_rank;
         if opens_test && (!self.test.rows.is_empty() || self.test.pending.is_some()) {
             self.end_test();
@@ -165,11 +155,9 @@ impl<'a> Reader<'a> {
             test.iterations = counts.nth(1).and_then(|pair| pair[1].parse().ok());
         } else if is_rank {
             let after = |word| cells::after(row, word).unwrap_or_default();
-            test.placement
-                .add(after("Rank"), after("on"), after("device"));
+            test.placement.add(after("Rank"), after("on"), after("device"));
             if let Some((_, model)) = line.rsplit_once("] ") {
-                run.machine
-                    .insert("gpu".to_owned(), model.trim().to_owned());
+                run.machine.insert("gpu".to_owned(), model.trim().to_owned());
             }
         } else if cells::after(row, "bounds").is_some_and(|w| w.eq_ignore_ascii_case("values")) {
             let count = row.iter().rev().find_map(|cell| cell.parse().ok());
@@ -179,17 +167,12 @@ impl<'a> Reader<'a> {
             .find_map(|mark| line.find(mark))
         {
             test.failure.get_or_insert(line[at..].trim().to_owned());
-        } else if let (Some(_), Some(version)) = (
-            cells::position(row, "nccl-tests"),
-            cells::after(row, "version"),
-        ) {
-            run.versions
-                .insert("nccl-tests".to_owned(), version.to_owned());
-            let library = row
-                .iter()
-                .find_map(|cell| cell.strip_prefix("nccl-library="));
-            run.versions
-                .extend(library.map(|code| ("nccl".to_owned(), code.to_owned())));
+        } else if let (Some(_), Some(version)) =
+            (cells::position(row, "nccl-tests"), cells::after(row, "version"))
+        {
+            run.versions.insert("nccl-tests".to_owned(), version.to_owned());
+            let library = row.iter().find_map(|cell| cell.strip_prefix("nccl-library="));
+            run.versions.extend(library.map(|code| ("nccl".to_owned(), code.to_owned())));
         }
     }
 
@@ -209,10 +192,7 @@ impl<'a> Reader<'a> {
         if rows.is_empty() {
             if error.is_some() {
                 let result = Measurement::new(
-                    test.named
-                        .by_itself
-                        .or(test.named.by_command)
-                        .unwrap_or("nccl-tests"),
+                    test.named.by_itself.or(test.named.by_command).unwrap_or("nccl-tests"),
                     0,
                 );
                 self.importer.add(Measurement { error, ..result });
@@ -225,35 +205,26 @@ impl<'a> Reader<'a> {
         }
         let mut curves: BTreeMap<_, Measurement> = BTreeMap::new();
         for row in rows {
-            let curve = curves
-                .entry((&row.data_type, &row.op, row.root))
-                .or_insert_with(|| {
-                    let mut curve = Measurement {
-                        nodes: found.nodes,
-                        memory: Some("gpu".to_owned()),
-                        place: test.placement.hosts(),
-                        error: error.clone(),
-                        ..Measurement::new(&found.name, found.ranks)
-                    };
-                    curve.set("type", &row.data_type);
-                    if let Some(op) = row.op.as_ref().filter(|_| found.name.contains("reduce")) {
-                        curve.set("op", op);
-                    }
-                    if let Some(root) = row.root {
-                        curve.set("root", root);
-                    }
-                    curve
-                });
-            row.add_to(
-                curve,
-                &test.layout,
-                test.iterations,
-                test.failed_checks == Some(0),
-            );
+            let curve = curves.entry((&row.data_type, &row.op, row.root)).or_insert_with(|| {
+                let mut curve = Measurement {
+                    nodes: found.nodes,
+                    memory: Some("gpu".to_owned()),
+                    place: test.placement.hosts(),
+                    error: error.clone(),
+                    ..Measurement::new(&found.name, found.ranks)
+                };
+                curve.set("type", &row.data_type);
+                if let Some(op) = row.op.as_ref().filter(|_| found.name.contains("reduce")) {
+                    curve.set("op", op);
+                }
+                if let Some(root) = row.root {
+                    curve.set("root", root);
+                }
+                curve
+            });
+            row.add_to(curve, &test.layout, test.iterations, test.failed_checks == Some(0));
         }
-        curves
-            .into_values()
-            .for_each(|curve| self.importer.add(curve));
+        curves.into_values().for_each(|curve| self.importer.add(curve));
     }
 
     fn finish(mut self) -> Run {
@@ -268,13 +239,8 @@ fn split_off_nccl_log(line: &str) -> (&str, Option<&str>) {
     let Some(mark) = line.find("] NCCL ") else {
         return (line, None);
     };
-    let before = line[..mark]
-        .rsplit_once(' ')
-        .map_or("", |(before, _gpu)| before);
-    let word = before
-        .rsplit(char::is_whitespace)
-        .next()
-        .unwrap_or_default();
+    let before = line[..mark].rsplit_once(' ').map_or("", |(before, _gpu)| before);
+    let word = before.rsplit(char::is_whitespace).next().unwrap_or_default();
     let host = word.trim_start_matches(|c: char| c.is_ascii_digit() || c == '-');
     let (own, logged) = line.split_at(before.len() - host.len());
     (own, Some(logged))

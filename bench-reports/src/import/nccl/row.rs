@@ -88,9 +88,7 @@ impl Row {
             return Ok(None);
         };
         // Old all-to-all tables head a `redop` column and leave it blank.
-        let op = rest
-            .first()
-            .filter(|cell| cell.starts_with(char::is_alphabetic));
+        let op = rest.first().filter(|cell| cell.starts_with(char::is_alphabetic));
         let rest = &rest[usize::from(op.is_some())..];
         let root_width = usize::from(layout.has_root);
         let width = root_width + layout.halves * layout.half_width;
@@ -98,10 +96,7 @@ impl Row {
             return Ok(None);
         }
         ensure!(
-            layout.has_timestamp
-                || rest
-                    .get(width)
-                    .is_none_or(|cell| cell.parse::<f64>().is_err()),
+            layout.has_timestamp || rest.get(width).is_none_or(|cell| cell.parse::<f64>().is_err()),
             "the row has more columns than its heading (numbers take a decimal point and no \
              thousands separator)"
         );
@@ -110,12 +105,8 @@ impl Row {
             bytes: bytes.parse().context("its size is not a whole number")?,
             count: count.parse().context("its count is not a whole number")?,
             data_type: data_type.to_ascii_lowercase(),
-            op: op
-                .map(|op| op.to_ascii_lowercase())
-                .filter(|op| op != "none"),
-            root: rest[..root_width]
-                .first()
-                .and_then(|root| root.parse().ok()),
+            op: op.map(|op| op.to_ascii_lowercase()).filter(|op| op != "none"),
+            root: rest[..root_width].first().and_then(|root| root.parse().ok()),
             out_of_place: Half::parse(halves.next().unwrap_or_default())?,
             in_place: (halves.next())
                 .filter(|half| !half[0].eq_ignore_ascii_case("N/A"))
@@ -165,9 +156,7 @@ impl Row {
                 (half.busbw).refined_by(derived.times(bus_factor(&curve.name, curve.ranks))),
             ),
             wrong: match layout.has_deviation {
-                true => check
-                    .filter(|&deviation| passed || deviation == 0.0)
-                    .map(|_| 0),
+                true => check.filter(|&deviation| passed || deviation == 0.0).map(|_| 0),
                 false => check.map(|wrong| wrong as u64),
             },
             count: Some(self.count),
@@ -189,10 +178,7 @@ impl Half {
             time_us: figure(0, "time")?,
             algbw: figure(1, "algbw")?,
             busbw: figure(2, "busbw")?,
-            check: is_checked
-                .then(|| figure(3, "#wrong"))
-                .transpose()?
-                .map(|check| check.value),
+            check: is_checked.then(|| figure(3, "#wrong")).transpose()?.map(|check| check.value),
         })
     }
 }

@@ -14,21 +14,11 @@ pub enum Kernel {
     Fill { target: Span, pattern: Pattern },
     /// Adds to the aligned 8-byte word at `mismatches` the number of elements that differ from the
     /// pattern. `element_bytes` is 1, 2, 4 or 8.
-    Compare {
-        actual: Span,
-        pattern: Pattern,
-        element_bytes: u32,
-        mismatches: Ptr,
-    },
+    Compare { actual: Span, pattern: Pattern, element_bytes: u32, mismatches: Ptr },
     /// Copies with the GPU's cores rather than its copy engine. The ranges do not overlap.
     Copy { target: Ptr, source: Span },
     /// Reduces `target.len` bytes, aligned to their elements. `target` may be exactly an operand.
-    Reduce {
-        target: Span,
-        left: Ptr,
-        right: Ptr,
-        reduction: Reduction,
-    },
+    Reduce { target: Span, left: Ptr, right: Ptr, reduction: Reduction },
     /// Spins until the aligned 8-byte word meets the condition.
     WaitFlag { flag: Ptr, condition: Condition },
     /// Writes an aligned 8-byte word, after everything before it.
@@ -82,11 +72,7 @@ pub enum Step {
     /// Does what one of gdrkit's own kernels does.
     Like(Kernel),
     /// Reads `inputs` and writes `outputs` through a closure.
-    Compute {
-        inputs: Vec<Span>,
-        outputs: Vec<Span>,
-        function: Compute,
-    },
+    Compute { inputs: Vec<Span>, outputs: Vec<Span>, function: Compute },
 }
 
 /// The caller's own kernel or library call, with a model of what it touches.
@@ -114,11 +100,7 @@ pub struct UserKernel<'a> {
 impl<'a> UserKernel<'a> {
     /// A kernel whose model is still empty.
     pub fn new(name: &'static str, launch: impl FnOnce(RawStream) -> Result<()> + 'a) -> Self {
-        Self {
-            name,
-            launch: Box::new(launch),
-            model: Vec::new(),
-        }
+        Self { name, launch: Box::new(launch), model: Vec::new() }
     }
 
     fn step(mut self, step: Step) -> Self {

@@ -145,11 +145,7 @@ pub struct PcieLink {
 impl PcieLink {
     /// Its data rate in each direction, before the cost of packet headers.
     pub fn gb_per_s(self) -> f64 {
-        let coding = if self.gt_per_s < 8.0 {
-            0.8
-        } else {
-            128.0 / 130.0
-        };
+        let coding = if self.gt_per_s < 8.0 { 0.8 } else { 128.0 / 130.0 };
         f64::from(self.gt_per_s) * coding * f64::from(self.lanes) / 8.0
     }
 }

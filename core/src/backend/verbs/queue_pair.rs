@@ -134,10 +134,7 @@ pub struct QpAttributes {
 impl QpAttributes {
     /// A move that needs nothing but the state: to reset or to error.
     pub fn to_state(state: QpState) -> Self {
-        Self {
-            state: Some(state),
-            ..Self::default()
-        }
+        Self { state: Some(state), ..Self::default() }
     }
 
     /// The move from reset to init.

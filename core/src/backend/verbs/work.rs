@@ -28,10 +28,7 @@ impl Remote {
     #[inline]
     #[must_use]
     pub const fn offset(self, bytes: u64) -> Self {
-        Self {
-            address: self.address.wrapping_add(bytes),
-            key: self.key,
-        }
+        Self { address: self.address.wrapping_add(bytes), key: self.key }
     }
 }
 
@@ -132,12 +129,7 @@ impl<'a> SendRequest<'a> {
     /// A signaled request on registered memory.
     #[inline]
     pub const fn signaled(id: u64, operation: Operation, sges: &'a [Sge]) -> Self {
-        Self {
-            id,
-            operation,
-            payload: Payload::Registered(sges),
-            flags: SendFlags::SIGNALED,
-        }
+        Self { id, operation, payload: Payload::Registered(sges), flags: SendFlags::SIGNALED }
     }
 }
 
@@ -179,11 +171,7 @@ pub struct Completion {
 
 impl Completion {
     /// A value to fill an array with before polling into it.
-    pub const EMPTY: Self = Self {
-        id: 0,
-        qp: 0,
-        outcome: Ok(Work::Send),
-    };
+    pub const EMPTY: Self = Self { id: 0, qp: 0, outcome: Ok(Work::Send) };
 }
 
 /// What a successful request did.

@@ -104,9 +104,7 @@ fn listening_address(host: &impl Host, listen: &Listen) -> Result<SocketAddr> {
         }
     };
     let interfaces = host.interfaces()?;
-    let named = interfaces
-        .iter()
-        .filter(|interface| interface.name == *name);
+    let named = interfaces.iter().filter(|interface| interface.name == *name);
     match named.min_by_key(|interface| interface.address.is_ipv6()) {
         Some(interface) => Ok((interface.address, 0).into()),
         None => {
@@ -254,17 +252,12 @@ impl<B: Backend> Engine<B> {
                 self.turn_away(oldest, None);
             }
             let connection = Connection::new(socket);
-            let stranger = Stranger {
-                connection,
-                deadline,
-            };
+            let stranger = Stranger { connection, deadline };
             let index = self.door_mut().strangers.insert(stranger);
             self.timers.insert((deadline, Timer::Stranger(index)));
             let door = self.door();
-            let (socket, key) = (
-                &door.strangers[index].connection.socket,
-                Watched::Stranger(index),
-            );
+            let (socket, key) =
+                (&door.strangers[index].connection.socket, Watched::Stranger(index));
             match (self.backend.host()).watch_socket(&door.poller, socket, key.key()) {
                 Ok(()) => self.read_stranger(index),
                 Err(_) => self.turn_away(index, None),
@@ -296,10 +289,7 @@ impl<B: Backend> Engine<B> {
             Ok(None) => return,
             // Our preamble tells it our version.
             Ok(Some(theirs)) => {
-                let refusal = Refusal::Version {
-                    ours: theirs,
-                    theirs: VERSION,
-                };
+                let refusal = Refusal::Version { ours: theirs, theirs: VERSION };
                 return self.turn_away(index, Some(&Frame::Refused(refusal)));
             }
             Err(what) => Err(what),
@@ -320,8 +310,7 @@ impl<B: Backend> Engine<B> {
 
     fn take_stranger(&mut self, index: usize) -> Connection<B> {
         let stranger = self.door_mut().strangers.remove(index);
-        self.timers
-            .remove(&(stranger.deadline, Timer::Stranger(index)));
+        self.timers.remove(&(stranger.deadline, Timer::Stranger(index)));
         stranger.connection
     }
 

@@ -76,11 +76,7 @@ impl<B: Backend> Engine<B> {
             let peer = &mut self.peers[index];
             tracing::debug!(peer = %peer.status.peer, %error, "a channel is ending");
             peer.status.fail(error);
-            peer.closing = Some(Closing {
-                phase: Phase::Flushing,
-                deadline,
-                departed: false,
-            });
+            peer.closing = Some(Closing { phase: Phase::Flushing, deadline, departed: false });
             if peer.control.acknowledged < peer.control.vital {
                 // Its completion covers the frames before it, which may have none of their own (V10).
                 self.tell(index, &Frame::Credit(0));
@@ -193,10 +189,7 @@ impl<B: Backend> Engine<B> {
         let chosen = |op: &super::op::Op<B>| op.peer == peer && !op.has_ended() && which(op.state);
         for id in self.ops.select(chosen) {
             let op = &self.ops[id];
-            if matches!(
-                op.state,
-                State::AwaitingStream | State::AwaitingPull | State::Pushing
-            ) {
+            if matches!(op.state, State::AwaitingStream | State::AwaitingPull | State::Pushing) {
                 self.forget_post(id);
             } else if op.intent == Intent::Write && op.is_open_to_nics() {
                 // Bytes may have landed without a word, and must not land on the caller's later ones.

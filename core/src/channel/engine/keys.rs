@@ -39,10 +39,7 @@ impl KeySet {
     /// The start of `span`, as a peer names it.
     #[inline]
     pub fn place(&self, span: Span) -> Place {
-        Place {
-            address: span.address(),
-            keys: self.remote,
-        }
+        Place { address: span.address(), keys: self.remote }
     }
 }
 
@@ -107,12 +104,7 @@ pub(super) struct Cache<B: Backend> {
 
 impl<B: Backend> Cache<B> {
     pub fn new(budget_bytes: u64) -> Self {
-        Self {
-            entries: Mappings::default(),
-            bytes: 0,
-            budget_bytes,
-            uses: 0,
-        }
+        Self { entries: Mappings::default(), bytes: 0, budget_bytes, uses: 0 }
     }
 
     pub fn bytes(&self) -> u64 {
@@ -189,13 +181,11 @@ impl<B: Backend> Engine<B> {
         let mut rest = whole;
         while !rest.is_empty() {
             let piece = match self.own_piece(&hold, rest)? {
-                None => self
-                    .cached_piece(hold.kind(), rest)?
-                    .map(|(span, registered)| {
-                        let keys = registered.keys;
-                        self.ops[id].extras_mut().pins.push(registered);
-                        (span, keys)
-                    }),
+                None => self.cached_piece(hold.kind(), rest)?.map(|(span, registered)| {
+                    let keys = registered.keys;
+                    self.ops[id].extras_mut().pins.push(registered);
+                    (span, keys)
+                }),
                 own => own,
             };
             let Some((span, keys)) = piece else {
@@ -266,10 +256,7 @@ impl<B: Backend> Engine<B> {
             let registered = self.register(info.range, memory, ACCESS)?;
             self.counters.cache_misses += 1;
             self.cache.bytes += info.range.len;
-            let cached = Cached {
-                registered,
-                last_use,
-            };
+            let cached = Cached { registered, last_use };
             (self.cache.entries).insert(info.range, buffer_id, cached)
         };
         let registered = Arc::clone(&mapped.value.registered);
@@ -314,10 +301,7 @@ impl<B: Backend> Engine<B> {
                 Err(error) => return Err(error.into()),
             }
         }
-        Ok(Arc::new(Registered {
-            _registrations: registrations,
-            keys,
-        }))
+        Ok(Arc::new(Registered { _registrations: registrations, keys }))
     }
 
     /// Whether to try again after a registration has failed: because a NIC turns out to have died,

@@ -311,10 +311,7 @@ impl<B: Backend> Engine<B> {
             return;
         };
         op.extras_mut().gave_up = Some(error.clone());
-        let closing = self
-            .peers
-            .get(op.peer)
-            .is_some_and(|peer| peer.is_closing());
+        let closing = self.peers.get(op.peer).is_some_and(|peer| peer.is_closing());
         match op.state {
             State::AwaitingRelease => return,
             State::AwaitingCount => return self.stop_expecting(id, error),
@@ -339,10 +336,7 @@ impl<B: Backend> Engine<B> {
                 self.regions[&op.extras_mut().awaited].lessees.clone(),
                 "it did not release a revoked region in time",
             ),
-            _ => (
-                vec![op.peer],
-                "it did not let go of a cancelled operation in time",
-            ),
+            _ => (vec![op.peer], "it did not let go of a cancelled operation in time"),
         };
         for peer in peers {
             self.lose(peer, cause);

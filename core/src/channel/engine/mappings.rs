@@ -48,15 +48,8 @@ impl<T> Mappings<T> {
     }
 
     pub fn insert(&mut self, range: Span, buffer_id: u64, value: T) -> &mut Mapped<T> {
-        let mapped = Mapped {
-            range,
-            buffer_id,
-            value,
-        };
-        self.0
-            .entry(range.address())
-            .insert_entry(mapped)
-            .into_mut()
+        let mapped = Mapped { range, buffer_id, value };
+        self.0.entry(range.address()).insert_entry(mapped).into_mut()
     }
 }
 

@@ -49,10 +49,7 @@ impl<B: Backend> Marks<B> {
     pub fn add(&mut self, fence: Fence<B>, waiter: Waiter) {
         let same_stream =
             |(other, _): &(Fence<B>, _)| Arc::ptr_eq(&other.timeline, &fence.timeline);
-        let own = self
-            .0
-            .iter()
-            .position(|q| q.front().is_some_and(same_stream));
+        let own = self.0.iter().position(|q| q.front().is_some_and(same_stream));
         let index =
             (own.or_else(|| self.0.iter().position(VecDeque::is_empty))).unwrap_or_else(|| {
                 self.0.push(VecDeque::new());

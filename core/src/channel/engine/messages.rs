@@ -133,10 +133,7 @@ impl<B: Backend> Engine<B> {
         if bytes.len() > MAX_MESSAGE_BYTES {
             return self.accuse(peer, "a message is longer than the limit");
         }
-        self.report(Happening::Message(
-            Arc::clone(&self.peers[peer].status),
-            bytes.into(),
-        ));
+        self.report(Happening::Message(Arc::clone(&self.peers[peer].status), bytes.into()));
     }
 
     /// A peer's write has landed, and is visible.

@@ -207,10 +207,7 @@ impl<B: Backend> Engine<B> {
     }
 
     pub fn counters(&self) -> Counters {
-        Counters {
-            cache_bytes: self.cache.bytes(),
-            ..self.counters
-        }
+        Counters { cache_bytes: self.cache.bytes(), ..self.counters }
     }
 
     pub fn is_shut_down(&self) -> bool {

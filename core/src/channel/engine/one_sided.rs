@@ -88,13 +88,11 @@ impl Access {
     fn cut(&mut self, limit: u64) {
         if self.segments.iter().any(|segment| segment.len > limit) {
             let parts = |whole: Segment| {
-                (0..whole.len)
-                    .step_by(limit as usize)
-                    .map(move |at| Segment {
-                        local: whole.local + at,
-                        remote: whole.remote + at,
-                        len: limit.min(whole.len - at),
-                    })
+                (0..whole.len).step_by(limit as usize).map(move |at| Segment {
+                    local: whole.local + at,
+                    remote: whole.remote + at,
+                    len: limit.min(whole.len - at),
+                })
             };
             self.segments = self.segments.drain(..).flat_map(parts).collect();
         }
@@ -105,11 +103,7 @@ pub(super) fn check_range(offset: u64, len: u64, buffer_len: u64) -> Result<()> 
     if offset <= buffer_len && len <= buffer_len - offset {
         return Ok(());
     }
-    Err(Error::from(MemoryError::OutOfBounds {
-        offset,
-        len,
-        buffer_len,
-    }))
+    Err(Error::from(MemoryError::OutOfBounds { offset, len, buffer_len }))
 }
 
 #[derive(Default)]
@@ -291,11 +285,8 @@ impl<B: Backend> Engine<B> {
         let peer = self.ops[id].peer;
         let number = self.peers[peer].leases.count;
         let access = self.access_of(id);
-        let (segments, span, intent) = (
-            std::mem::take(&mut access.segments),
-            access.span,
-            access.intent,
-        );
+        let (segments, span, intent) =
+            (std::mem::take(&mut access.segments), access.span, access.intent);
         let service = Service {
             region: access.remote.region,
             tag: match intent {
@@ -307,9 +298,7 @@ impl<B: Backend> Engine<B> {
         };
         let op = &mut self.ops[id];
         op.tag = service.tag;
-        op.set_layout(Layout::scattered(
-            segments.iter().map(|s| span.slice(s.local, s.len)),
-        ));
+        op.set_layout(Layout::scattered(segments.iter().map(|s| span.slice(s.local, s.len))));
         self.tell(peer, &Frame::Serve(Box::new(service)));
         self.start_transfer(id);
     }
@@ -344,9 +333,7 @@ impl<B: Backend> Engine<B> {
         let leases = &mut self.peers[peer].leases.by_region;
         if leases[&region].revoked
             && leases[&region].users == 0
-            && leases
-                .remove(&region)
-                .is_some_and(|lease| lease.terms.is_some())
+            && leases.remove(&region).is_some_and(|lease| lease.terms.is_some())
         {
             self.tell(peer, &Frame::Released { region });
         }

@@ -285,9 +285,7 @@ impl<B: Backend> Op<B> {
             Outcome::Done => return Ok(()),
             Outcome::Cancelled => self.gave_up().unwrap_or(Error::PeerCancelled),
             Outcome::Mismatch { sent } => Error::LengthMismatch { sent, expected },
-            Outcome::NoLane { reason } => Error::LaneUnavailable {
-                reason: text(reason),
-            },
+            Outcome::NoLane { reason } => Error::LaneUnavailable { reason: text(reason) },
         })
     }
 }
@@ -299,10 +297,7 @@ pub(super) struct Ops<B: Backend> {
 
 impl<B: Backend> Default for Ops<B> {
     fn default() -> Self {
-        Self {
-            records: Vec::new(),
-            vacant: Vec::new(),
-        }
+        Self { records: Vec::new(), vacant: Vec::new() }
     }
 }
 

@@ -38,12 +38,7 @@ pub(in crate::channel) struct Status {
 
 impl Status {
     pub(super) fn new(peer: PeerId, index: PeerIndex) -> Arc<Self> {
-        Arc::new(Self {
-            peer,
-            index,
-            failure: OnceLock::new(),
-            lanes: Mutex::default(),
-        })
+        Arc::new(Self { peer, index, failure: OnceLock::new(), lanes: Mutex::default() })
     }
 
     #[inline]
@@ -89,15 +84,12 @@ pub(super) struct Ways {
 
 impl Ways {
     pub fn agree(ours: &About, theirs: &About) -> Result<Self> {
-        let unavailable = |reason: &dyn ToString| Error::LaneUnavailable {
-            reason: text(reason.to_string()),
-        };
+        let unavailable =
+            |reason: &dyn ToString| Error::LaneUnavailable { reason: text(reason.to_string()) };
         if let (Some(ours), Some(theirs)) = (ours.lane, theirs.lane)
             && ours != theirs
         {
-            return Err(unavailable(&format!(
-                "this end asks for {ours}, the peer for {theirs}"
-            )));
+            return Err(unavailable(&format!("this end asks for {ours}, the peer for {theirs}")));
         }
         let lane = ours.lane.or(theirs.lane);
         let (here, there) = (&ours.identity, &theirs.identity);

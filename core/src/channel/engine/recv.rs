@@ -98,11 +98,7 @@ impl<B: Backend> Engine<B> {
         // A socket takes bytes long before they arrive, and staged bytes are not yet in the region
         // that a later read would see.
         op.confirm = peer.rails.is_empty() || !matches!(op.tag, Tag::User(_));
-        let mut flags = if op.confirm {
-            Flags::CONFIRM
-        } else {
-            Flags::empty()
-        };
+        let mut flags = if op.confirm { Flags::CONFIRM } else { Flags::empty() };
         if peer.ways.may_pull(op.memory, self.config.gpu) {
             flags |= Flags::MAY_PULL;
         } else if op.ready && op.len > 0 && self.choose_landing(id).is_ok() {
@@ -117,11 +113,7 @@ impl<B: Backend> Engine<B> {
             flags,
             place: op.pieces.first_place(),
         };
-        let keys = if flags.contains(Flags::GRANTED) {
-            self.ports.len()
-        } else {
-            0
-        };
+        let keys = if flags.contains(Flags::GRANTED) { self.ports.len() } else { 0 };
         post.encode(keys, &mut self.peers[index].control.out);
         self.mark_dirty(index);
         if flags.contains(Flags::GRANTING) {
@@ -172,21 +164,11 @@ impl<B: Backend> Engine<B> {
             let slot = self.take_slot(id, Way::In)?;
             let (span, keys) = self.staging.memory(slot);
             let len = left.min(span.len);
-            let window = Landing::Window(Window {
-                op: id,
-                slot,
-                offset,
-                len,
-                filled: 0,
-            });
+            let window = Landing::Window(Window { op: id, slot, offset, len, filled: 0 });
             let landing = self.peers[peer].landings.insert(window) as u32;
             (landing, len, keys.place(span))
         };
-        Some(Grant {
-            landing,
-            len,
-            place,
-        })
+        Some(Grant { landing, len, place })
     }
 
     /// The host memory for a landing's next bytes, or `None` if it has been granted no more.
@@ -293,9 +275,7 @@ impl<B: Backend> Engine<B> {
         if outcome == Outcome::Done && self.ops[id].len > 0 {
             return self.accuse(peer, "a send succeeded without its bytes");
         }
-        let Peer {
-            pipes, landings, ..
-        } = &self.peers[peer];
+        let Peer { pipes, landings, .. } = &self.peers[peer];
         let is_filling = |landing: u32| match landings.get(landing as usize) {
             Some(&(Landing::Receive(op) | Landing::Window(Window { op, .. }))) => op == id,
             None => false,
@@ -313,15 +293,13 @@ impl<B: Backend> Engine<B> {
     /// Takes back the staging memory of one receive, or all, that the peer can no longer write.
     pub(super) fn close_windows(&mut self, peer: PeerIndex, of: Option<OpId>) {
         let mut windows = Vec::new();
-        self.peers[peer]
-            .landings
-            .retain(|_, landing| match *landing {
-                Landing::Window(window) if of.is_none_or(|id| id == window.op) => {
-                    windows.push(window);
-                    false
-                }
-                _ => true,
-            });
+        self.peers[peer].landings.retain(|_, landing| match *landing {
+            Landing::Window(window) if of.is_none_or(|id| id == window.op) => {
+                windows.push(window);
+                false
+            }
+            _ => true,
+        });
         for window in windows {
             self.return_slot(window.op, window.slot);
         }
@@ -351,9 +329,7 @@ impl<B: Backend> Engine<B> {
     fn refuse(&mut self, id: OpId, reason: String) {
         let op = &mut self.ops[id];
         op.asked = false;
-        op.extras_mut().gave_up = Some(Error::LaneUnavailable {
-            reason: text(&reason),
-        });
+        op.extras_mut().gave_up = Some(Error::LaneUnavailable { reason: text(&reason) });
         let (peer, id, outcome) = (op.peer, op.post, Outcome::NoLane { reason });
         self.tell(peer, &Frame::Withdraw { id, outcome });
     }
@@ -362,13 +338,7 @@ impl<B: Backend> Engine<B> {
     #[inline(never)]
     pub(super) fn answer(&mut self, id: OpId, outcome: Outcome) {
         let op = &self.ops[id];
-        self.tell(
-            op.peer,
-            &Frame::RecvEnded {
-                id: op.post,
-                outcome,
-            },
-        );
+        self.tell(op.peer, &Frame::RecvEnded { id: op.post, outcome });
     }
 
     /// Ends a posted receive.

@@ -69,11 +69,7 @@ impl<B: Backend> Engine<B> {
         };
         let region = self.backend.host().random();
         self.regions.insert(region, exposed);
-        Ok(Descriptor {
-            owner: self.door().address.id,
-            region,
-            len: span.len,
-        })
+        Ok(Descriptor { owner: self.door().address.id, region, len: span.len })
     }
 
     /// `None` where no registration could be of use.
@@ -164,10 +160,7 @@ impl<B: Backend> Engine<B> {
         let arrivals = &mut self.peers[peer].arrivals;
         let arrival = arrivals.get_mut(&serial).expect("it has just been noted");
         let batches = arrival.batches;
-        let Some(written) = arrival
-            .written
-            .take_if(|written| written.batches == batches)
-        else {
+        let Some(written) = arrival.written.take_if(|written| written.batches == batches) else {
             return;
         };
         let (id, op) = (self.ops).add(Role::Other, State::Draining, Owner::Nobody);

@@ -90,11 +90,7 @@ impl<B: Backend> Engine<B> {
         (posted.memory, posted.flags) = (post.memory, post.flags);
         posted.grant = Grant {
             landing: post.id,
-            len: if post.flags.contains(Flags::GRANTED) {
-                post.len
-            } else {
-                0
-            },
+            len: if post.flags.contains(Flags::GRANTED) { post.len } else { 0 },
             place: post.place,
         };
         posted.later_grants.clear();
@@ -183,9 +179,7 @@ impl<B: Backend> Engine<B> {
 
     #[cold]
     fn refuse_send(&mut self, id: OpId, reason: String) {
-        let error = Error::LaneUnavailable {
-            reason: text(&reason),
-        };
+        let error = Error::LaneUnavailable { reason: text(&reason) };
         self.end_unmoved(id, Outcome::NoLane { reason }, Err(error));
     }
 
@@ -277,13 +271,7 @@ impl<B: Backend> Engine<B> {
     #[inline(never)]
     fn end_unmoved(&mut self, id: OpId, outcome: Outcome, result: Result<()>) {
         let op = &self.ops[id];
-        self.tell(
-            op.peer,
-            &Frame::SendEnded {
-                id: op.post,
-                outcome,
-            },
-        );
+        self.tell(op.peer, &Frame::SendEnded { id: op.post, outcome });
         self.forget_post(id);
         self.end(id, result);
     }

@@ -28,9 +28,7 @@ impl Site {
     pub fn survey<B: Backend>(backend: &B, config: &Config) -> Result<(Self, Vec<Port<B>>)> {
         let wanted = config.rails.unwrap_or(1).max(config.nics.len());
         if config.rails == Some(0) || wanted > MAX_NICS {
-            return Err(bad_config(format!(
-                "an endpoint takes 1 to {MAX_NICS} NICs"
-            )));
+            return Err(bad_config(format!("an endpoint takes 1 to {MAX_NICS} NICs")));
         }
         let mut site = Self {
             about: About {
@@ -109,9 +107,7 @@ impl Site {
             _ if by_rdma && self.about.ports.is_empty() => &self.about.no_ports,
             _ => return Ok(()),
         };
-        Err(Error::LaneUnavailable {
-            reason: text(reason),
-        })
+        Err(Error::LaneUnavailable { reason: text(reason) })
     }
 
     /// Half of a small BAR1 window is left for other registrations.

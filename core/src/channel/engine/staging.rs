@@ -207,9 +207,7 @@ impl<B: Backend> Engine<B> {
         let limit = self.peers[op.peer].ways.chunk_bytes.min(span.len);
         let source = span.slice(0, limit.min(grant.len).min(op.len - op.issued));
         let runs = op.layout.runs(op.issued, source.len);
-        let copies = runs
-            .map(|(at, run)| (source.slice(at, run.len), run))
-            .collect();
+        let copies = runs.map(|(at, run)| (source.slice(at, run.len), run)).collect();
         let cargo = Cargo::new(id, source, &keys, &grant, Some(slot));
         self.counters.bytes_staged += source.len;
         self.copy(op.memory, Way::Out, copies, Copied::IntoStaging(cargo));
@@ -221,9 +219,7 @@ impl<B: Backend> Engine<B> {
         let (span, _) = self.staging.memory(window.slot);
         let op = &self.ops[window.op];
         let runs = op.layout.runs(window.offset, window.len);
-        let copies = runs
-            .map(|(at, run)| (run, span.slice(at, run.len)))
-            .collect();
+        let copies = runs.map(|(at, run)| (run, span.slice(at, run.len))).collect();
         self.counters.bytes_staged += window.len;
         self.copy(op.memory, Way::In, copies, Copied::OutOfStaging(window));
     }
@@ -284,9 +280,8 @@ impl<B: Backend> Engine<B> {
             known.unwrap_or(sources.len() - 1) % PULL_STREAMS
         });
         let streams = self.staging.streams.iter();
-        if let Some((_, stream)) = streams
-            .filter(|(of, it)| *of == way && it.gpu() == gpu)
-            .nth(turn)
+        if let Some((_, stream)) =
+            streams.filter(|(of, it)| *of == way && it.gpu() == gpu).nth(turn)
         {
             return Ok(stream.clone());
         }

@@ -11,11 +11,7 @@ fn expose<B: Backend>(
     buffer: Buffer<B>,
     rights: Rights,
 ) -> (Region<B>, Descriptor) {
-    let rights = if side.is_first() {
-        Rights::None
-    } else {
-        rights
-    };
+    let rights = if side.is_first() { Rights::None } else { rights };
     let region = side.endpoint.expose(buffer, rights).unwrap();
     let theirs = side.swap_descriptors(&region);
     (region, theirs)
@@ -69,12 +65,7 @@ pub fn shuffled_pages_are_written_and_counted<B: Backend>(side: &Side<B>) -> Opt
 pub fn scattered_ranges_are_read<B: Backend>(side: &Side<B>) -> Option<()> {
     let (mut region, theirs) = expose(side, side.seeded(6 << 20, side.seeds().0), Rights::Read);
     if side.is_first() {
-        let ranges = [
-            (9, 5000, 1),
-            (100, 0, 0),
-            (1 << 20, 7, 4_500_001),
-            (10, 5001, 333),
-        ];
+        let ranges = [(9, 5000, 1), (100, 0, 0), (1 << 20, 7, 4_500_001), (10, 5001, 333)];
         let segments = ranges.map(|(local, remote, len)| Segment { local, remote, len });
         let read = side.channel.read(&region, &theirs, segments, None);
         read.wait().unwrap();

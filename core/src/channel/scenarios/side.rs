@@ -24,14 +24,7 @@ impl<'a, B: Backend> Side<'a, B> {
     pub fn open(backend: &'a B, part: Part, swap: &'a dyn Fn(Vec<u8>) -> Vec<u8>) -> Self {
         let endpoint = Endpoint::new(backend, part.config.clone()).unwrap();
         let peer = Address::from_bytes(&swap(endpoint.address().to_bytes())).unwrap();
-        Self {
-            backend,
-            part,
-            channel: endpoint.channel(&peer),
-            endpoint,
-            peer,
-            swap,
-        }
+        Self { backend, part, channel: endpoint.channel(&peer), endpoint, peer, swap }
     }
 
     /// Checks that the scenario ran on the lane that it was meant for.
@@ -70,19 +63,14 @@ impl<'a, B: Backend> Side<'a, B> {
         let deadline = self.after(duration);
         while self.backend.host().now() < deadline {
             self.endpoint.progress();
-            self.backend
-                .host()
-                .idle(deadline.min(self.after(duration / 16)));
+            self.backend.host().idle(deadline.min(self.after(duration / 16)));
         }
     }
 
     /// The peer's next message.
     pub fn message(&self) -> Vec<u8> {
         loop {
-            match self
-                .endpoint
-                .wait_event(self.after(self.part.config.timeout))
-            {
+            match self.endpoint.wait_event(self.after(self.part.config.timeout)) {
                 Some(Event::Message { bytes, .. }) => return bytes,
                 Some(Event::Joined(_)) => {}
                 other => panic!("expected a message, got {other:?}"),

@@ -74,9 +74,7 @@ pub fn every_kind_of_memory_reaches_every_other<B: Backend>(side: &Side<B>) -> O
     if side.part.lane != Lane::Rdma {
         kinds.push(MemoryKind::Gpu(gpu));
     }
-    let pairs = kinds
-        .iter()
-        .flat_map(|&a| kinds.iter().map(move |&b| (a, b)));
+    let pairs = kinds.iter().flat_map(|&a| kinds.iter().map(move |&b| (a, b)));
     for (seed, (source, target)) in (1..).zip(pairs) {
         let kind = if side.is_first() { source } else { target };
         let mut buffer = Buffer::new(side.backend, kind, 600_001).unwrap();
@@ -125,15 +123,8 @@ pub fn a_batch_reports_each_operation_once<B: Backend>(side: &Side<B>) -> Option
     drop(batch);
     let mut tokens = Vec::new();
     while tokens.len() < 5 {
-        let event = side
-            .endpoint
-            .wait_event(side.after(side.part.config.timeout));
-        if let Event::Done {
-            token,
-            result,
-            buffer,
-        } = event.unwrap()
-        {
+        let event = side.endpoint.wait_event(side.after(side.part.config.timeout));
+        if let Event::Done { token, result, buffer } = event.unwrap() {
             result.unwrap();
             assert_eq!(buffer.is_some(), token < 2);
             buffer.inspect(|buffer| holds(buffer, if token == 0 { other } else { own }));

@@ -177,11 +177,9 @@ pub fn cw11_every_wait_ends_at_its_deadline<B: Backend>(side: &Side<B>) -> Optio
     let mut buffers = Vec::new();
     if side.is_first() {
         let gate = stream.as_ref().map(Gate::close);
-        for (receives, buffer, stream) in [
-            (true, unanswered, None),
-            (false, unpaired, None),
-            (true, stuck, stream.as_ref()),
-        ] {
+        for (receives, buffer, stream) in
+            [(true, unanswered, None), (false, unpaired, None), (true, stuck, stream.as_ref())]
+        {
             let transfer = match receives {
                 true => side.channel.recv(buffer, stream),
                 false => side.channel.send(buffer, stream),

@@ -47,11 +47,7 @@ pub(super) enum Frame {
     /// The receive is over with no byte moved.
     SendEnded { id: u32, outcome: Outcome },
     /// GPU memory that later offers name.
-    Export {
-        export: u64,
-        address: u64,
-        handle: Vec<u8>,
-    },
+    Export { export: u64, address: u64, handle: Vec<u8> },
     /// That memory has been freed.
     Forget { export: u64 },
     /// The first use of a lane.
@@ -100,11 +96,7 @@ pub(super) enum Frame {
     /// The listener admits this many more connections that show the ticket.
     PipesInvited { ticket: u128, count: u8 },
     /// The first and only frame of such a connection.
-    Pipe {
-        from: PeerId,
-        ticket: u128,
-        pipe: u8,
-    },
+    Pipe { from: PeerId, ticket: u128, pipe: u8 },
     /// The listener has admitted it.
     PipeReady { pipe: u8 },
     /// The next `len` bytes of a pipe are for a landing.
@@ -205,10 +197,7 @@ pub(super) struct Place {
 impl Place {
     #[inline]
     pub(super) fn through(&self, nic: usize) -> Remote {
-        Remote {
-            address: self.address,
-            key: self.keys[nic],
-        }
+        Remote { address: self.address, key: self.keys[nic] }
     }
 }
 

@@ -146,10 +146,7 @@ impl Post {
             len: u64::from_le(record.len),
             memory: Kind(record.memory),
             flags: Flags::from_bits_retain(record.flags),
-            place: Place {
-                address: u64::from_le(record.address),
-                keys,
-            },
+            place: Place { address: u64::from_le(record.address), keys },
         }))
     }
 }

@@ -14,55 +14,21 @@ fn samples() -> Vec<Frame> {
         lane: Some(Lane::Gdr),
         require_gdr: true,
     };
-    let announcement = Announcement {
-        count: Some((1, 2)),
-        message: Some(vec![3; 5]),
-    };
-    let run = Run {
-        export: Some(4),
-        at: 1 << 40,
-        tag: 0,
-        len: 9,
-    };
+    let announcement = Announcement { count: Some((1, 2)), message: Some(vec![3; 5]) };
+    let run = Run { export: Some(4), at: 1 << 40, tag: 0, len: 9 };
     let (memory, runs) = (MemoryKind::Gpu(1), vec![run; 2]);
     let (from, to, nonce, proof) = (PeerId(1), PeerId(2), 3, u128::MAX);
     let (tag, ranges) = (Tag::Write(5), vec![(0, 1), (2, 3)]);
     vec![
-        Frame::Grant {
-            id,
-            grant: Grant::default(),
-        },
-        Frame::Withdraw {
-            id,
-            outcome: Outcome::NoLane { reason },
-        },
-        Frame::SendEnded {
-            id,
-            outcome: Outcome::Mismatch { sent: 8 },
-        },
-        Frame::Offer {
-            id,
-            offer: Offer { memory, runs },
-        },
-        Frame::Serve(Box::new(Service {
-            region,
-            tag,
-            ranges,
-            announcement,
-        })),
+        Frame::Grant { id, grant: Grant::default() },
+        Frame::Withdraw { id, outcome: Outcome::NoLane { reason } },
+        Frame::SendEnded { id, outcome: Outcome::Mismatch { sent: 8 } },
+        Frame::Offer { id, offer: Offer { memory, runs } },
+        Frame::Serve(Box::new(Service { region, tag, ranges, announcement })),
         Frame::Message(vec![0xff; 300]),
         Frame::Data { landing: 1, len: 2 },
-        Frame::Hello(Box::new(Hello {
-            from,
-            to,
-            nonce,
-            proof,
-            about,
-        })),
-        Frame::RailDown {
-            rail: 1,
-            consumed: 2,
-        },
+        Frame::Hello(Box::new(Hello { from, to, nonce, proof, about })),
+        Frame::RailDown { rail: 1, consumed: 2 },
         Frame::Goodbye { failure: None },
     ]
 }
@@ -88,10 +54,7 @@ fn parse(mut bytes: &[u8]) {
             let Ok(Some(frame)) = Frame::decode(&mut bytes, MAX_FRAME_BYTES) else {
                 return;
             };
-            assert_eq!(
-                Frame::decode(&mut &encoded(&frame)[..], MAX_FRAME_BYTES),
-                Ok(Some(frame))
-            );
+            assert_eq!(Frame::decode(&mut &encoded(&frame)[..], MAX_FRAME_BYTES), Ok(Some(frame)));
         }
         assert!(bytes.len() < before);
     }
@@ -105,10 +68,7 @@ fn a_frame_is_read_once_all_of_it_has_come() {
         for len in 0..bytes.len() {
             assert_eq!(Frame::decode(&mut &bytes[..len], MAX_FRAME_BYTES), Ok(None));
         }
-        assert_eq!(
-            Frame::decode(&mut &bytes[..], MAX_FRAME_BYTES),
-            Ok(Some(frame))
-        );
+        assert_eq!(Frame::decode(&mut &bytes[..], MAX_FRAME_BYTES), Ok(Some(frame)));
     }
 }
 

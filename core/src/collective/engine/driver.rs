@@ -48,11 +48,7 @@ impl<B: Backend> Driver<B> {
         engine.commands = Some(Inbox(inbox, Arc::clone(&hints)));
         let endpoint = Arc::clone(&engine.endpoint);
         let engine = Arc::new(Mutex::new(host, engine));
-        let own = (
-            Arc::clone(&engine),
-            Arc::clone(&endpoint),
-            Arc::clone(&hints),
-        );
+        let own = (Arc::clone(&engine), Arc::clone(&endpoint), Arc::clone(&hints));
         let thread = host.spawn("gdrkit-collective", move || {
             let (engine, endpoint, hints) = own;
             let mut kept = None;
@@ -81,14 +77,10 @@ impl<B: Backend> Driver<B> {
 
     /// The engine's thread keeps the lock while operations run, unless it is asked for it.
     fn lock(&self) -> MutexGuard<'_, B::Host, Engine<B>> {
-        self.hints
-            .callers_at_the_lock
-            .fetch_add(1, Ordering::Relaxed);
+        self.hints.callers_at_the_lock.fetch_add(1, Ordering::Relaxed);
         self.host.wake_idlers();
         let engine = self.engine.lock();
-        self.hints
-            .callers_at_the_lock
-            .fetch_sub(1, Ordering::Relaxed);
+        self.hints.callers_at_the_lock.fetch_sub(1, Ordering::Relaxed);
         engine
     }
 

@@ -42,10 +42,7 @@ impl<B: Backend> Order<B> {
     }
 
     pub fn release(self) {
-        self.buffers
-            .into_iter()
-            .chain([self.scratch])
-            .for_each(Buffer::drop_elsewhere);
+        self.buffers.into_iter().chain([self.scratch]).for_each(Buffer::drop_elsewhere);
     }
 }
 
@@ -144,27 +141,21 @@ impl<B: Backend> Execution<B> {
     }
 
     pub fn addresses_came(&mut self) {
-        self.ready
-            .retain(|&it| !matches!(self.workers[it].awaiting, Awaiting::Addresses { .. }));
+        self.ready.retain(|&it| !matches!(self.workers[it].awaiting, Awaiting::Addresses { .. }));
         let stuck = |&it: &usize| matches!(self.workers[it].awaiting, Awaiting::Addresses { .. });
-        self.ready
-            .extend((0..self.workers.len()).rev().filter(stuck));
+        self.ready.extend((0..self.workers.len()).rev().filter(stuck));
     }
 
     /// Whether it waits for its GPU.
     pub fn awaits_local_steps(&self) -> bool {
-        self.workers
-            .iter()
-            .any(|it| it.awaiting == Awaiting::LocalSteps)
+        self.workers.iter().any(|it| it.awaiting == Awaiting::LocalSteps)
     }
 
     /// The job's rank of a peer that it is waiting for.
     pub fn awaited_peer(&self) -> Option<usize> {
         let peer = self.workers.iter().find_map(|worker| {
             let mut transfers = worker.round.transfers.iter().zip(&worker.unended);
-            transfers
-                .find(|(_, parts)| **parts > 0)
-                .map(|(transfer, _)| transfer.peer)
+            transfers.find(|(_, parts)| **parts > 0).map(|(transfer, _)| transfer.peer)
         });
         peer.map(|peer| self.members.in_job(peer))
     }
@@ -195,15 +186,10 @@ impl<B: Backend> Execution<B> {
     fn begin_round(&mut self, index: usize) -> (Awaiting, bool) {
         let mut woken = None;
         let worker = &mut self.workers[index];
-        let next = self
-            .order
-            .schedule
-            .next(index, &mut worker.round, |it| woken = Some(it));
+        let next = self.order.schedule.next(index, &mut worker.round, |it| woken = Some(it));
         worker.unended.clear();
         let transfers = worker.round.transfers.len();
-        worker
-            .unended
-            .resize(transfers, u8::from(next != Next::Finished));
+        worker.unended.resize(transfers, u8::from(next != Next::Finished));
         if let Some(woken) = woken.filter(|&it| self.workers[it].awaiting == Awaiting::EarlierStage)
         {
             self.workers[woken].awaiting = Awaiting::NextRound;
@@ -222,28 +208,16 @@ impl<B: Backend> Execution<B> {
     fn post(&mut self, index: usize, strand: u64, means: &mut Means<'_, B>) -> (Awaiting, bool) {
         let first = self.token(index);
         let Worker { round, unended, .. } = &mut self.workers[index];
-        let ranks = round
-            .transfers
-            .iter()
-            .map(|it| self.members.in_job(it.peer));
-        let unknown = ranks
-            .clone()
-            .filter(|&rank| means.peers.need(rank).is_none());
+        let ranks = round.transfers.iter().map(|it| self.members.in_job(it.peer));
+        let unknown = ranks.clone().filter(|&rank| means.peers.need(rank).is_none());
         if unknown.count() > 0 {
             return (Awaiting::Addresses { strand }, false);
         }
         let (tag, mut batch) = (self.order.tag.wrapping_add(strand), None);
         for (number, (&transfer, rank)) in round.transfers.iter().zip(ranks).enumerate() {
-            let peer = means
-                .peers
-                .need(rank)
-                .as_mut()
-                .expect("its address has come");
+            let peer = means.peers.need(rank).as_mut().expect("its address has come");
             let buffer = self.order.buffer(transfer.at);
-            let token = Token {
-                transfer: number as u32,
-                ..first
-            };
+            let token = Token { transfer: number as u32, ..first };
             let stripes = means.porters.stripes(transfer, strand);
             // SAFETY: the worker's last local steps are over, its next ones wait for these events,
             // and workers share no memory that one of them writes.
@@ -257,16 +231,7 @@ impl<B: Backend> Execution<B> {
                 for (porter, transfer) in stripes {
                     let channel = peer.channel_of(porter, &means.porters.endpoints[porter]);
                     let buffer = buffer.hold();
-                    means.porters.hand_over(
-                        porter,
-                        Load {
-                            channel,
-                            tag,
-                            buffer,
-                            transfer,
-                            token,
-                        },
-                    );
+                    means.porters.hand_over(porter, Load { channel, tag, buffer, transfer, token });
                 }
             }
         }
@@ -276,10 +241,6 @@ impl<B: Backend> Execution<B> {
     }
 
     fn token(&self, worker: usize) -> Token {
-        Token {
-            group: self.group,
-            worker: worker as u16,
-            transfer: 0,
-        }
+        Token { group: self.group, worker: worker as u16, transfer: 0 }
     }
 }

@@ -35,10 +35,7 @@ impl<B: Backend> Processor<B> {
     /// The steps lie in the order's memory, and nothing conflicts with them until they finish.
     pub unsafe fn run(&mut self, order: &Order<B>, steps: &[Local], token: Token) -> Result<bool> {
         let (host, gpu) = (self.backend.host(), self.backend.gpu());
-        let stream = self
-            .stream
-            .as_ref()
-            .filter(|_| order.on_gpu && !steps.is_empty());
+        let stream = self.stream.as_ref().filter(|_| order.on_gpu && !steps.is_empty());
         let enqueued = steps.iter().try_for_each(|&step| {
             // SAFETY: passed on to the caller.
             unsafe {
@@ -48,15 +45,9 @@ impl<B: Backend> Processor<B> {
                     }
                     (kernel, Some(stream)) => gpu.run(stream, &kernel)?,
                     (Kernel::Copy { target, source }, None) => host.copy(target, source),
-                    (
-                        Kernel::Reduce {
-                            target,
-                            left,
-                            right,
-                            reduction,
-                        },
-                        None,
-                    ) => host.reduce(target, left, right, reduction),
+                    (Kernel::Reduce { target, left, right, reduction }, None) => {
+                        host.reduce(target, left, right, reduction)
+                    }
                     (_, None) => unreachable!("a step copies or reduces"),
                 }
             }
@@ -88,33 +79,16 @@ impl<B: Backend> Processor<B> {
 fn kernel<B: Backend>(order: &Order<B>, step: Local) -> Kernel {
     let ptr = |at| order.buffer(at).span().ptr.offset(at.offset);
     match step {
-        Local::Copy {
-            target,
-            source,
-            len,
-        } => Kernel::Copy {
-            target: ptr(target),
-            source: ptr(source).span(len),
-        },
-        Local::Reduce {
-            target,
-            left,
-            right,
-            len,
-            completes,
-        } => {
-            let last = order
-                .last_step
-                .expect("only a call with arithmetic reduces");
+        Local::Copy { target, source, len } => {
+            Kernel::Copy { target: ptr(target), source: ptr(source).span(len) }
+        }
+        Local::Reduce { target, left, right, len, completes } => {
+            let last = order.last_step.expect("only a call with arithmetic reduces");
             Kernel::Reduce {
                 target: ptr(target).span(len),
                 left: ptr(left),
                 right: ptr(right),
-                reduction: if completes {
-                    last
-                } else {
-                    Reduction::new(last.data_type, last.op)
-                },
+                reduction: if completes { last } else { Reduction::new(last.data_type, last.op) },
             }
         }
     }

@@ -201,9 +201,7 @@ impl<B: Backend> Engine<B> {
     }
 
     fn is_running(&self) -> bool {
-        self.groups
-            .iter()
-            .any(|(_, group)| group.pending().next().is_some())
+        self.groups.iter().any(|(_, group)| group.pending().next().is_some())
     }
 
     fn take_commands(&mut self) {
@@ -213,21 +211,13 @@ impl<B: Backend> Engine<B> {
     }
 
     fn slot(&self, id: u64) -> Option<usize> {
-        self.groups
-            .iter()
-            .find(|(_, it)| it.id == id)
-            .map(|(slot, _)| slot)
+        self.groups.iter().find(|(_, it)| it.id == id).map(|(slot, _)| slot)
     }
 
     fn obey(&mut self, command: Command<B>) {
         let open = "a communicator's commands lie between its opening and its closing";
         match command {
-            Command::Open {
-                id,
-                members,
-                ledger,
-                flag,
-            } => {
+            Command::Open { id, members, ledger, flag } => {
                 if let Health::Failed { cause, .. } = &self.health {
                     ledger.fail(cause, None);
                 }
@@ -290,10 +280,7 @@ impl<B: Backend> Engine<B> {
     fn progressed(&mut self, token: Token, now: Time) -> &mut Execution<B> {
         let group = &mut self.groups[token.group.into()];
         group.progressed = now;
-        group
-            .running
-            .as_mut()
-            .expect("an operation outlives its steps")
+        group.running.as_mut().expect("an operation outlives its steps")
     }
 
     /// Runs a group's operations, one after another, as far as they go.
@@ -321,10 +308,7 @@ impl<B: Backend> Engine<B> {
                 group.end(self.backend.host(), *finished.order);
             }
             let is_due = match group.queued.front() {
-                Some(order) => order
-                    .fence
-                    .as_ref()
-                    .map_or(Ok(true), |fence| fence.poll())?,
+                Some(order) => order.fence.as_ref().map_or(Ok(true), |fence| fence.poll())?,
                 None => false,
             };
             let Some(order) = group.queued.pop_front_if(|_| is_due) else {
@@ -363,9 +347,7 @@ impl<B: Backend> Engine<B> {
         }
         tracing::warn!(rank = self.rank, %cause, "the communicator has failed");
         for (_, group) in &self.groups {
-            group
-                .ledger
-                .fail(&cause, group.pending().next().map(|order| order.origin));
+            group.ledger.fail(&cause, group.pending().next().map(|order| order.origin));
         }
         self.peers.close_all();
         let quiet_by = self.backend.host().now() + self.settings.peer_timeout + grace(self.timeout);

@@ -38,9 +38,7 @@ impl<B: Backend> Peer<B> {
     /// The channel of the porter with this number and endpoint.
     pub fn channel_of(&mut self, porter: usize, endpoint: &Endpoint<B>) -> Channel<B> {
         let (address, channel) = &mut self.porters[porter];
-        channel
-            .get_or_insert_with(|| endpoint.channel(address))
-            .clone()
+        channel.get_or_insert_with(|| endpoint.channel(address)).clone()
     }
 
     fn channels(&self) -> impl Iterator<Item = &Channel<B>> {
@@ -59,10 +57,7 @@ pub struct Peers<B: Backend> {
 
 impl<B: Backend> Peers<B> {
     pub fn new() -> Self {
-        Self {
-            known: BTreeMap::new(),
-            unintroduced: Vec::new(),
-        }
+        Self { known: BTreeMap::new(), unintroduced: Vec::new() }
     }
 
     /// The peer, if its address has come. The first call asks for that.
@@ -78,10 +73,7 @@ impl<B: Backend> Peers<B> {
     }
 
     fn channels(&self) -> impl Iterator<Item = (usize, &Channel<B>)> {
-        let peers = self
-            .known
-            .iter()
-            .filter_map(|(rank, it)| Some((*rank, it.as_ref()?)));
+        let peers = self.known.iter().filter_map(|(rank, it)| Some((*rank, it.as_ref()?)));
         peers.flat_map(|(rank, peer)| peer.channels().map(move |it| (rank, it)))
     }
 

@@ -53,9 +53,7 @@ impl<B: Backend> Porters<B> {
             porters.loads.push(loads);
             let report = report.clone();
             let work = move || carry(&endpoint, &inbox, &report);
-            porters
-                .threads
-                .push(backend.host().spawn("gdrkit-tcp", work)?);
+            porters.threads.push(backend.host().spawn("gdrkit-tcp", work)?);
         }
         Ok(porters)
     }
@@ -72,10 +70,7 @@ impl<B: Backend> Porters<B> {
             let pitch = share(whole.len, count as u64);
             let offset = index as u64 * pitch;
             let (at, len) = (whole.at.plus(offset), pitch.min(whole.len - offset));
-            (
-                (strand as usize * count + index) % porters,
-                Transfer { at, len, ..whole },
-            )
+            ((strand as usize * count + index) % porters, Transfer { at, len, ..whole })
         })
     }
 
@@ -103,13 +98,7 @@ fn carry<B: Backend>(
     loop {
         let mut batch = None;
         loop {
-            let Load {
-                channel,
-                tag,
-                buffer,
-                transfer,
-                token,
-            } = match inbox.try_recv() {
+            let Load { channel, tag, buffer, transfer, token } = match inbox.try_recv() {
                 Ok(load) => load,
                 Err(RecvError::Empty) => break,
                 Err(RecvError::Closed) => return,

@@ -25,20 +25,9 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(5);
 
 #[derive(Serialize, Deserialize)]
 enum Letter {
-    Address {
-        rank: usize,
-        address: Address,
-        porters: Vec<Address>,
-    },
-    Inquiry {
-        rank: usize,
-        question: Question,
-    },
-    Departure {
-        rank: usize,
-        group: u64,
-        collectives: u64,
-    },
+    Address { rank: usize, address: Address, porters: Vec<Address> },
+    Inquiry { rank: usize, question: Question },
+    Departure { rank: usize, group: u64, collectives: u64 },
     Failed(Fault),
 }
 
@@ -68,11 +57,7 @@ pub struct Watch<H: Host> {
 
 impl<H: Host> Watch<H> {
     pub fn new(mailbox: Mailbox<H>) -> Self {
-        Self {
-            mailbox,
-            next_look: Time::ZERO,
-            pause: SHORTEST_PAUSE,
-        }
+        Self { mailbox, next_look: Time::ZERO, pause: SHORTEST_PAUSE }
     }
 
     pub fn announce(&self, fault: Fault) {
@@ -95,20 +80,8 @@ impl<B: Backend> Engine<B> {
     pub(super) fn keep_watch(&mut self, now: Time) -> Option<Time> {
         for rank in self.peers.take_unintroduced() {
             let address = self.endpoint.address();
-            let porters = self
-                .porters
-                .endpoints
-                .iter()
-                .map(|it| it.address())
-                .collect();
-            self.watch.mailbox.send(
-                rank,
-                &Letter::Address {
-                    rank: self.rank,
-                    address,
-                    porters,
-                },
-            );
+            let porters = self.porters.endpoints.iter().map(|it| it.address()).collect();
+            self.watch.mailbox.send(rank, &Letter::Address { rank: self.rank, address, porters });
             self.watch.expect_mail(now);
         }
         let mut deadline = self.check_deadlines(now);
@@ -124,10 +97,7 @@ impl<B: Backend> Engine<B> {
         };
         self.watch.next_look = now + self.watch.pause;
         let had_letters = !delivery.letters.is_empty();
-        delivery
-            .letters
-            .into_iter()
-            .for_each(|letter| self.read(letter));
+        delivery.letters.into_iter().for_each(|letter| self.read(letter));
         if let Some(failure) = delivery.failure {
             self.stop_for(failure.into());
         }
@@ -137,16 +107,9 @@ impl<B: Backend> Engine<B> {
     fn read(&mut self, letter: Letter) {
         match letter {
             Letter::Address { .. } if matches!(self.health, Health::Failed { .. }) => {}
-            Letter::Address {
-                rank,
-                address,
-                porters,
-            } => {
+            Letter::Address { rank, address, porters } => {
                 *self.peers.need(rank) = Some(Peer::new(self.endpoint.channel(&address), porters));
-                let running = self
-                    .groups
-                    .iter_mut()
-                    .filter_map(|(_, it)| it.running.as_mut());
+                let running = self.groups.iter_mut().filter_map(|(_, it)| it.running.as_mut());
                 running.for_each(|execution| execution.addresses_came());
             }
             Letter::Inquiry { rank, question } => {
@@ -154,11 +117,7 @@ impl<B: Backend> Engine<B> {
                     self.fail(fault.into());
                 }
             }
-            Letter::Departure {
-                rank,
-                group,
-                collectives,
-            } => {
+            Letter::Departure { rank, group, collectives } => {
                 if let Some(slot) = self.slot(group) {
                     let departure = &mut self.groups[slot].departure;
                     *departure = departure.iter().copied().chain([(collectives, rank)]).min();
@@ -171,37 +130,20 @@ impl<B: Backend> Engine<B> {
     /// The fault that another rank's question shows up on this one.
     fn answer(&self, asker: usize, question: &Question) -> Option<Fault> {
         let (group, sequence) = (&self.groups[self.slot(question.group)?], question.sequence);
-        let own = group
-            .pending()
-            .filter_map(|order| order.call)
-            .find(|call| call.0 == sequence);
+        let own = group.pending().filter_map(|order| order.call).find(|call| call.0 == sequence);
         if let Some((field, values)) = own.and_then(|(_, own)| question.call.difference(&own)) {
             let (field, ranks) = (field.to_owned(), [asker, self.rank]);
-            return Some(Fault::Mismatch {
-                sequence,
-                field,
-                ranks,
-                values,
-            });
+            return Some(Fault::Mismatch { sequence, field, ranks, values });
         }
         // A rank that is itself waiting for another is not the one at fault.
         let is_waiting = self.groups.iter().any(|(_, group)| group.running.is_some());
         let is_late = question.is_last && group.collectives <= sequence && !is_waiting;
-        is_late.then_some(Fault::Stalled {
-            rank: self.rank,
-            sequence,
-        })
+        is_late.then_some(Fault::Stalled { rank: self.rank, sequence })
     }
 
     pub(super) fn announce_departure(&self, group: u64, collectives: u64) {
-        let letter = Letter::Departure {
-            rank: self.rank,
-            group,
-            collectives,
-        };
-        self.watch
-            .mailbox
-            .send_to_all(digest(&(group, collectives)), &letter);
+        let letter = Letter::Departure { rank: self.rank, group, collectives };
+        self.watch.mailbox.send_to_all(digest(&(group, collectives)), &letter);
     }
 
     pub(super) fn transfer_failed(&mut self, peer: usize, error: channel::Error, now: Time) {
@@ -213,10 +155,7 @@ impl<B: Backend> Engine<B> {
                 let grace = grace(self.timeout);
                 self.watch.mailbox.roll_call(0, grace);
                 self.watch.expect_mail(now);
-                self.health = Health::Doubtful {
-                    cause,
-                    until: now + grace,
-                };
+                self.health = Health::Doubtful { cause, until: now + grace };
             }
             _ => {}
         }
@@ -246,11 +185,7 @@ impl<B: Backend> Engine<B> {
     /// few queues (S13). Only releasing the streams first lets it run, and the operations end.
     fn break_deadlock(&mut self, quiet_by: Time, now: Time) -> Time {
         if now < quiet_by {
-            return if self.is_running() {
-                quiet_by
-            } else {
-                Time::NEVER
-            };
+            return if self.is_running() { quiet_by } else { Time::NEVER };
         }
         for (_, group) in &mut self.groups {
             let all = group.ended + group.pending().count() as u64;
@@ -284,11 +219,7 @@ impl<B: Backend> Engine<B> {
             }
             let Some(alarm) = next else {
                 let peer = execution.awaited_peer().unwrap_or(rank);
-                return Err(Fault::TimedOut {
-                    rank,
-                    peer,
-                    waited: timeout,
-                });
+                return Err(Fault::TimedOut { rank, peer, waited: timeout });
             };
             group.alarm = alarm;
             let is_last = alarm != Alarm::Compared;
@@ -296,12 +227,7 @@ impl<B: Backend> Engine<B> {
                 return Err(Fault::GpuBlocked { rank });
             }
             if let Some((sequence, call)) = call {
-                let question = Question {
-                    group: group.id,
-                    sequence,
-                    call,
-                    is_last,
-                };
+                let question = Question { group: group.id, sequence, call, is_last };
                 self.watch
                     .mailbox
                     .send_to_all(digest(&question), &Letter::Inquiry { rank, question });

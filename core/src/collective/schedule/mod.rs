@@ -33,10 +33,7 @@ pub(super) struct Schedule {
     depth: usize,
 }
 
-#[expect(
-    clippy::large_enum_variant,
-    reason = "an operation has one, already on the heap"
-)]
+#[expect(clippy::large_enum_variant, reason = "an operation has one, already on the heap")]
 enum Source {
     Plan(Plan),
     /// Rounds that the caller's own lists determine.
@@ -92,11 +89,7 @@ impl Schedule {
             });
         }
         let source = Source::Plan(plan);
-        Self {
-            source,
-            workers,
-            depth,
-        }
+        Self { source, workers, depth }
     }
 
     /// An all-to-all in which each block has its own place and length.
@@ -177,17 +170,12 @@ impl Schedule {
                     task.round(worker.round, worker.scratch, round);
                     worker.round += 1;
                     if !round.transfers.is_empty() || !round.then.is_empty() {
-                        return Next::Round {
-                            strand: index as u64,
-                        };
+                        return Next::Round { strand: index as u64 };
                     }
                 }
                 Some(_) => {
-                    *worker = Worker::new(
-                        worker.stage,
-                        worker.slice + self.depth as u64,
-                        worker.scratch,
-                    );
+                    *worker =
+                        Worker::new(worker.stage, worker.slice + self.depth as u64, worker.scratch);
                     if worker.stage + 1 < plan.stages() {
                         wake(index + self.depth);
                     }
@@ -199,12 +187,6 @@ impl Schedule {
 
 impl Worker {
     fn new(stage: usize, slice: u64, scratch: At) -> Self {
-        Self {
-            stage,
-            slice,
-            scratch,
-            task: None,
-            round: 0,
-        }
+        Self { stage, slice, scratch, task: None, round: 0 }
     }
 }

@@ -79,16 +79,9 @@ struct Costs {
 }
 
 /// A round on a GPU includes a kernel launch, about 10 µs.
-const GPU: Costs = Costs {
-    latency_bound: 512 * KIB,
-    least_piece: MIB,
-    greatest_piece: 32 * MIB,
-};
-const CPU: Costs = Costs {
-    latency_bound: 64 * KIB,
-    least_piece: 256 * KIB,
-    greatest_piece: 512 * KIB,
-};
+const GPU: Costs = Costs { latency_bound: 512 * KIB, least_piece: MIB, greatest_piece: 32 * MIB };
+const CPU: Costs =
+    Costs { latency_bound: 64 * KIB, least_piece: 256 * KIB, greatest_piece: 512 * KIB };
 
 /// Who takes part in a stage.
 #[derive(Clone, Copy, Debug)]
@@ -173,10 +166,7 @@ impl Request {
     }
 
     fn scatter_and_gather(scope: Scope, route: Route) -> Stages {
-        smallvec![
-            (scope, Stage::Scatter(route)),
-            (scope, Stage::Gather(route))
-        ]
+        smallvec![(scope, Stage::Scatter(route)), (scope, Stage::Gather(route))]
     }
 
     fn hierarchy(&self, grid: Grid) -> Stages {
@@ -250,29 +240,18 @@ impl Plan {
         if slices > rings {
             slices = slices.next_multiple_of(rings);
         }
-        let mut plan = Self {
-            shape: *shape,
-            request: *request,
-            stages,
-            slice_len: 0,
-            slices,
-            depth: 0,
-        };
+        let mut plan =
+            Self { shape: *shape, request: *request, stages, slice_len: 0, slices, depth: 0 };
         loop {
             plan.slice_len = share(request.len, slices).max(1);
             plan.slices = request.len.div_ceil(plan.slice_len).max(1);
             plan.depth = plan.slices.min(lanes * rings) as usize;
-            let each: u64 = (0..plan.stages())
-                .map(|stage| plan.scratch_bytes(stage))
-                .sum();
+            let each: u64 = (0..plan.stages()).map(|stage| plan.scratch_bytes(stage)).sum();
             let needed = each * plan.depth as u64;
             if needed <= request.scratch_bytes {
                 return plan;
             }
-            assert!(
-                slices < request.len,
-                "scratch memory holds the smallest slices"
-            );
+            assert!(slices < request.len, "scratch memory holds the smallest slices");
             slices = (slices + slices.div_ceil(4)).next_multiple_of(rings);
         }
     }
@@ -316,42 +295,22 @@ impl Plan {
         };
         let (source, target) = (blocks(data.source), blocks(data.target));
         let own = |alone| {
-            if is_all_reduce {
-                target.at(team.block(team.me))
-            } else {
-                alone
-            }
+            if is_all_reduce { target.at(team.block(team.me)) } else { alone }
         };
         let pattern = match stage {
-            Stage::Scatter(route) => Pattern::Scatter {
-                route,
-                source,
-                result: own(data.target),
-            },
-            Stage::Gather(route) => Pattern::Gather {
-                route,
-                own: own(data.source),
-                target,
-            },
+            Stage::Scatter(route) => Pattern::Scatter { route, source, result: own(data.target) },
+            Stage::Gather(route) => Pattern::Gather { route, own: own(data.source), target },
             Stage::Butterfly => Pattern::Butterfly(data),
-            Stage::Spread(route, root) => Pattern::Spread {
-                route,
-                root: team.position_of(root),
-                data,
-            },
-            Stage::Collect(route, root) => Pattern::Collect {
-                route,
-                root: team.position_of(root),
-                data,
-            },
+            Stage::Spread(route, root) => {
+                Pattern::Spread { route, root: team.position_of(root), data }
+            }
+            Stage::Collect(route, root) => {
+                Pattern::Collect { route, root: team.position_of(root), data }
+            }
             Stage::Transpose => Pattern::Transpose { source, target },
             Stage::Barrier => Pattern::Barrier,
         };
         let completes = !matches!(scope, Scope::Node(grid) if grid.nodes > 1);
-        Task {
-            team,
-            pattern,
-            completes,
-        }
+        Task { team, pattern, completes }
     }
 }

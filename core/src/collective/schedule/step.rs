@@ -17,23 +17,14 @@ pub struct At {
 }
 
 impl At {
-    pub const SCRATCH: Self = Self {
-        area: Area::Scratch,
-        offset: 0,
-    };
+    pub const SCRATCH: Self = Self { area: Area::Scratch, offset: 0 };
 
     pub const fn buffer(index: usize) -> Self {
-        Self {
-            area: Area::Buffer(index),
-            offset: 0,
-        }
+        Self { area: Area::Buffer(index), offset: 0 }
     }
 
     pub const fn plus(self, bytes: u64) -> Self {
-        Self {
-            area: self.area,
-            offset: self.offset + bytes,
-        }
+        Self { area: self.area, offset: self.offset + bytes }
     }
 }
 
@@ -81,12 +72,7 @@ pub struct Round {
 
 impl Round {
     pub fn transfer(&mut self, direction: Direction, peer: usize, at: At, len: u64) {
-        self.transfers.push(Transfer {
-            direction,
-            peer,
-            at,
-            len,
-        });
+        self.transfers.push(Transfer { direction, peer, at, len });
     }
 
     pub fn send(&mut self, peer: usize, from: At, len: u64) {
@@ -99,23 +85,13 @@ impl Round {
 
     pub fn copy(&mut self, target: At, source: At, len: u64) {
         if len > 0 && target != source {
-            self.then.push(Local::Copy {
-                target,
-                source,
-                len,
-            });
+            self.then.push(Local::Copy { target, source, len });
         }
     }
 
     pub fn reduce(&mut self, target: At, [left, right]: [At; 2], len: u64, completes: bool) {
         if len > 0 {
-            self.then.push(Local::Reduce {
-                target,
-                left,
-                right,
-                len,
-                completes,
-            });
+            self.then.push(Local::Reduce { target, left, right, len, completes });
         }
     }
 }
@@ -136,22 +112,12 @@ impl Blocks {
     /// Cuts `len` bytes into `count` blocks.
     pub fn cut(start: At, len: u64, count: usize) -> Self {
         let pitch = share(len, count as u64);
-        Self {
-            start,
-            pitch,
-            stride: pitch,
-            total: len,
-        }
+        Self { start, pitch, stride: pitch, total: len }
     }
 
     /// `count` blocks of `len` bytes each, `stride` apart.
     pub fn spaced(start: At, len: u64, stride: u64, count: usize) -> Self {
-        Self {
-            start,
-            pitch: len,
-            stride,
-            total: len * count as u64,
-        }
+        Self { start, pitch: len, stride, total: len * count as u64 }
     }
 
     pub fn at(&self, block: usize) -> At {
@@ -180,11 +146,7 @@ impl Blocks {
         let mut done = 0;
         std::iter::from_fn(move || {
             let block = (first + done) % size;
-            let adjacent = if self.stride == self.pitch {
-                size - block
-            } else {
-                1
-            };
+            let adjacent = if self.stride == self.pitch { size - block } else { 1 };
             let run = adjacent.min(count - done);
             done += run;
             (run > 0).then(|| (self.at(block), self.len_of(block, run, size)))

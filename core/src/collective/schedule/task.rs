@@ -32,31 +32,15 @@ pub struct Task {
 #[derive(Clone, Copy, Debug)]
 pub enum Pattern {
     /// Each member ends up with the reduction of its own block.
-    Scatter {
-        route: Route,
-        source: Blocks,
-        result: At,
-    },
+    Scatter { route: Route, source: Blocks, result: At },
     /// Each member ends up with every member's block.
-    Gather {
-        route: Route,
-        own: At,
-        target: Blocks,
-    },
+    Gather { route: Route, own: At, target: Blocks },
     /// Each member ends up with the whole reduction, by swapping all that it has in each round.
     Butterfly(Whole),
     /// The data of the member at `root` reaches all.
-    Spread {
-        route: Route,
-        root: usize,
-        data: Whole,
-    },
+    Spread { route: Route, root: usize, data: Whole },
     /// The member at `root` ends up with the reduction.
-    Collect {
-        route: Route,
-        root: usize,
-        data: Whole,
-    },
+    Collect { route: Route, root: usize, data: Whole },
     /// Each member gives each other a block.
     Transpose { source: Blocks, target: Blocks },
     /// No member finishes before all have started.
@@ -116,11 +100,7 @@ impl Task {
     /// Adds the steps of round `number`. The team has at least two members.
     pub fn round(&self, number: usize, scratch: At, round: &mut Round) {
         match self.pattern {
-            Pattern::Scatter {
-                route,
-                source,
-                result,
-            } => {
+            Pattern::Scatter { route, source, result } => {
                 let scatter = match route {
                     Route::Ring => Self::scatter_around,
                     Route::Doubling => Self::scatter_by_halves,
@@ -152,10 +132,7 @@ impl Task {
     /// The ranks `distance` places ahead and behind.
     fn neighbours(&self, distance: usize) -> (usize, usize) {
         let team = &self.team;
-        (
-            team.rank(team.after(distance)),
-            team.rank(team.before(distance)),
-        )
+        (team.rank(team.after(distance)), team.rank(team.before(distance)))
     }
 
     /// A block starts just after its owner and goes once around, through two slots in turn.
@@ -170,11 +147,7 @@ impl Task {
         let (next, previous) = self.neighbours(1);
         let slot = |number: usize| scratch.plus(number as u64 % 2 * source.pitch);
         let [leaving, coming] = [1, 2].map(|behind| team.block(team.before(number + behind)));
-        let from = if number == 0 {
-            source.at(leaving)
-        } else {
-            slot(number - 1)
-        };
+        let from = if number == 0 { source.at(leaving) } else { slot(number - 1) };
         round.send(next, from, source.len(leaving));
         let (arrival, own, len) = (slot(number), source.at(coming), source.len(coming));
         round.receive(previous, arrival, len);
@@ -202,11 +175,7 @@ impl Task {
         let completes = distance == 1 && self.completes;
         if number > 0 {
             let arrival = scratch.plus(near_len + source.len_of(far, distance, size));
-            round.send(
-                ahead,
-                scratch.plus(near_len),
-                source.len_of(far, distance, size),
-            );
+            round.send(ahead, scratch.plus(near_len), source.len_of(far, distance, size));
             round.receive(behind, arrival, near_len);
             let target = if distance == 1 { result } else { scratch };
             return round.reduce(target, [scratch, arrival], near_len, completes);
@@ -245,11 +214,7 @@ impl Task {
             round.send(to, source.at(theirs), source.len(theirs));
             let arrival = scratch.plus((distance as u64 - 1) * source.pitch);
             round.receive(from, arrival, len);
-            let so_far = if distance == 1 {
-                source.at(team.me)
-            } else {
-                result
-            };
+            let so_far = if distance == 1 { source.at(team.me) } else { result };
             let completes = self.completes && distance + 1 == team.size;
             round.reduce(result, [so_far, arrival], len, completes);
         }
@@ -260,11 +225,7 @@ impl Task {
         let mine = team.block(team.me);
         let mut pass = |distance, leaving, coming| {
             let (to, from) = self.neighbours(distance);
-            let source = if leaving == mine {
-                own
-            } else {
-                target.at(leaving)
-            };
+            let source = if leaving == mine { own } else { target.at(leaving) };
             round.send(to, source, target.len(leaving));
             round.receive(from, target.at(coming), target.len(coming));
         };
@@ -297,11 +258,7 @@ impl Task {
     /// the first round, and gets the result in the last.
     fn butterfly(&self, number: usize, data: Whole, scratch: At, round: &mut Round) {
         let Team { size, me, .. } = self.team;
-        let Whole {
-            source,
-            target,
-            len,
-        } = data;
+        let Whole { source, target, len } = data;
         let (swaps, paired) = (size.ilog2() as usize, 2 * (size - (1 << size.ilog2())));
         let [arrival, spare] = [scratch, scratch.plus(slot(len))];
         let is_paired = me < paired;
@@ -320,11 +277,7 @@ impl Task {
         } else if !is_paired || me % 2 == 1 {
             let seat = if is_paired { me / 2 } else { me - paired / 2 };
             let other = seat ^ (1 << (number - 1));
-            let partner = if other < paired / 2 {
-                2 * other + 1
-            } else {
-                other + paired / 2
-            };
+            let partner = if other < paired / 2 { 2 * other + 1 } else { other + paired / 2 };
             // The lower seat's data is the left operand on both sides. A reduction cannot overwrite
             // its right operand, so the upper seat's result stays where the partner's data came in.
             let upper_turns = |turns: usize| (seat & ((1 << turns) - 1)).count_ones() as usize;
@@ -337,11 +290,7 @@ impl Task {
             let coming = if own == arrival { spare } else { arrival };
             round.send(self.team.rank(partner), own, len);
             round.receive(self.team.rank(partner), coming, len);
-            let operands = if seat < other {
-                [own, coming]
-            } else {
-                [coming, own]
-            };
+            let operands = if seat < other { [own, coming] } else { [coming, own] };
             let is_last = number == swaps;
             if is_last && operands[1] != target {
                 result = target;
@@ -375,17 +324,13 @@ impl Task {
             _ => log2_up(size).min(depth.trailing_zeros() as usize),
         };
         let distances = (0..levels).map(|level| 1 << level);
-        distances
-            .filter(move |it| depth + it < size)
-            .map(|it| self.neighbours(it).0)
+        distances.filter(move |it| depth + it < size).map(|it| self.neighbours(it).0)
     }
 
     fn spread(&self, number: usize, (route, root): (Route, usize), data: Whole, round: &mut Round) {
         let parent = self.parent(route, root);
         if number == 0 {
-            return parent
-                .into_iter()
-                .for_each(|it| round.receive(it, data.target, data.len));
+            return parent.into_iter().for_each(|it| round.receive(it, data.target, data.len));
         }
         let from = parent.map_or(data.source, |_| data.target);
         for child in self.children(route, root).rev() {
@@ -436,11 +381,7 @@ impl Task {
                 round.copy(into, from, len);
                 continue;
             }
-            let arrival = if from == into {
-                scratch.plus(index * slot(len))
-            } else {
-                into
-            };
+            let arrival = if from == into { scratch.plus(index * slot(len)) } else { into };
             round.send(peer, from, len);
             round.receive(peer, arrival, len);
             round.copy(into, arrival, len);

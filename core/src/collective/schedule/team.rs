@@ -51,17 +51,13 @@ impl Team {
 
     /// The ranks of this node.
     pub fn node(shape: &Shape, grid: Grid) -> Self {
-        let Place {
-            node, local_rank, ..
-        } = shape.place;
+        let Place { node, local_rank, .. } = shape.place;
         Self::line(grid.per_node, local_rank, |local| grid.rank(node, local))
     }
 
     /// The ranks with this one's local rank.
     pub fn rail(shape: &Shape, grid: Grid) -> Self {
-        let Place {
-            node, local_rank, ..
-        } = shape.place;
+        let Place { node, local_rank, .. } = shape.place;
         Self::line(grid.nodes, node, |node| grid.rank(node, local_rank))
     }
 

@@ -29,12 +29,7 @@ fn input(rank: usize, index: u64) -> u64 {
 
 fn shapes(nodes: &[usize]) -> Vec<Shape> {
     let (layout, places) = Layout::of(nodes);
-    let shape = |(rank, place)| Shape {
-        rank,
-        place,
-        layout,
-        nvlink_mesh: true,
-    };
+    let shape = |(rank, place)| Shape { rank, place, layout, nvlink_mesh: true };
     places.into_iter().enumerate().map(shape).collect()
 }
 
@@ -61,21 +56,11 @@ impl Rank {
 
     fn run(&mut self, local: Local) {
         match local {
-            Local::Copy {
-                target,
-                source,
-                len,
-            } => {
+            Local::Copy { target, source, len } => {
                 let values = self.range(source, len).to_vec();
                 self.range(target, len).copy_from_slice(&values);
             }
-            Local::Reduce {
-                target,
-                left,
-                right,
-                len,
-                completes,
-            } => {
+            Local::Reduce { target, left, right, len, completes } => {
                 let apart =
                     |it: At| it.area != target.area || it.offset.abs_diff(target.offset) >= len;
                 assert!((left == target || apart(left)) && apart(right));
@@ -113,9 +98,7 @@ fn run(ranks: &mut [Rank], seed: u64) {
             Move::Deliver(ends @ [(sender, _, sent), (receiver, _, received)]) => {
                 assert_eq!(sent.len, received.len);
                 let values = ranks[sender].range(sent.at, sent.len).to_vec();
-                ranks[receiver]
-                    .range(received.at, sent.len)
-                    .copy_from_slice(&values);
+                ranks[receiver].range(received.at, sent.len).copy_from_slice(&values);
                 for (rank, worker, _) in ends {
                     ranks[rank].rounds[worker].1 -= 1;
                     if ranks[rank].rounds[worker].1 == 0 {
@@ -144,15 +127,9 @@ fn run(ranks: &mut [Rank], seed: u64) {
                     moves.push(Move::Advance { rank, worker });
                 }
                 for &transfer in &round.transfers {
-                    let (own, sends) = (
-                        (rank, worker, transfer),
-                        transfer.direction == Direction::Send,
-                    );
-                    let ends = if sends {
-                        (rank, transfer.peer)
-                    } else {
-                        (transfer.peer, rank)
-                    };
+                    let (own, sends) =
+                        ((rank, worker, transfer), transfer.direction == Direction::Send);
+                    let ends = if sends { (rank, transfer.peer) } else { (transfer.peer, rank) };
                     let queue = unmatched.entry((ends, strand)).or_default();
                     match queue.pop_front_if(|other| other.2.direction != transfer.direction) {
                         Some(other) if sends => moves.push(Move::Deliver([own, other])),
@@ -163,10 +140,7 @@ fn run(ranks: &mut [Rank], seed: u64) {
             }
         }
     }
-    assert!(
-        ranks.iter().all(|it| it.finished == it.rounds.len()),
-        "deadlock"
-    );
+    assert!(ranks.iter().all(|it| it.finished == it.rounds.len()), "deadlock");
 }
 
 fn check(nodes: &[usize], request: Request, in_place: bool, seed: u64) {
@@ -185,39 +159,18 @@ fn check(nodes: &[usize], request: Request, in_place: bool, seed: u64) {
                 0
             })
         };
-        if in_place {
-            (within(inputs), within(outputs))
-        } else {
-            (At::buffer(0), At::buffer(1))
-        }
+        if in_place { (within(inputs), within(outputs)) } else { (At::buffer(0), At::buffer(1)) }
     };
     let original = |rank, index| {
-        Some(Value {
-            sum: input(rank, index),
-            history: rank as u64 + 1,
-            divisions: 0,
-        })
+        Some(Value { sum: input(rank, index), history: rank as u64 + 1, divisions: 0 })
     };
     let start = |shape: &Shape| {
         let (input, output) = places(shape.rank);
-        let schedule = Schedule::new(
-            shape,
-            &Request {
-                input,
-                output,
-                ..request
-            },
-        );
-        let lengths = [
-            inputs.max(outputs),
-            outputs,
-            request.scratch_bytes / ELEMENT,
-        ];
+        let schedule = Schedule::new(shape, &Request { input, output, ..request });
+        let lengths = [inputs.max(outputs), outputs, request.scratch_bytes / ELEMENT];
         let mut rank = Rank {
             memory: lengths.map(|len| vec![None; len as usize]),
-            rounds: (0..schedule.workers())
-                .map(|_| Default::default())
-                .collect(),
+            rounds: (0..schedule.workers()).map(|_| Default::default()).collect(),
             waiting: vec![false; schedule.workers()],
             finished: 0,
             schedule,
@@ -230,12 +183,8 @@ fn check(nodes: &[usize], request: Request, in_place: bool, seed: u64) {
     let mut ranks: Vec<Rank> = shapes(nodes).iter().map(start).collect();
     run(&mut ranks, seed);
 
-    let total = |index| {
-        (
-            (0..nodes.len()).map(|rank| input(rank, index)).sum(),
-            u32::from(size > 1),
-        )
-    };
+    let total =
+        |index| ((0..nodes.len()).map(|rank| input(rank, index)).sum(), u32::from(size > 1));
     let mut results = Vec::new();
     for (rank, it) in ranks.iter_mut().enumerate() {
         let (input_at, output_at) = places(rank);
@@ -270,25 +219,13 @@ fn check(nodes: &[usize], request: Request, in_place: bool, seed: u64) {
 
 fn request(collective: Collective, algorithm: Algorithm, len: u64) -> Request {
     let (input, output) = (At::buffer(0), At::buffer(1));
-    Request {
-        collective,
-        algorithm,
-        input,
-        output,
-        len,
-        on_gpu: true,
-        scratch_bytes: 128 << 20,
-    }
+    Request { collective, algorithm, input, output, len, on_gpu: true, scratch_bytes: 128 << 20 }
 }
 
 fn layouts() -> impl Strategy<Value = Vec<usize>> {
     let grid = (1..6usize, 1..5usize, any::<bool>()).prop_map(|(nodes, per_node, in_turns)| {
         let node = |rank| {
-            if in_turns {
-                rank % nodes
-            } else {
-                rank / per_node
-            }
+            if in_turns { rank % nodes } else { rank / per_node }
         };
         (0..nodes * per_node).map(node).collect()
     });
@@ -346,8 +283,5 @@ fn large_all_reduces_share_their_bytes_evenly_over_the_rails(
 #[test]
 fn a_small_all_reduce_takes_logarithmically_many_messages() {
     let shape = shapes(&(0..1024).collect::<Vec<_>>())[77];
-    assert_eq!(
-        sends(&shape, &request(Collective::AllReduce, Algorithm::Auto, 64)).len(),
-        10
-    );
+    assert_eq!(sends(&shape, &request(Collective::AllReduce, Algorithm::Auto, 64)).len(), 10);
 }

@@ -32,15 +32,9 @@ fn look_now<B: Backend>(rig: &Rig<B>, seen: Span, data: Span) -> Check<Span> {
 }
 
 fn async_copies_join_every_kind_of_memory<B: Backend>(rig: &Rig<B>) -> Check {
-    let kinds = [
-        MemoryKind::Host,
-        MemoryKind::Pinned,
-        MemoryKind::Gpu(rig.gpu()),
-    ];
+    let kinds = [MemoryKind::Host, MemoryKind::Pinned, MemoryKind::Gpu(rig.gpu())];
     let (stream, first, last) = (rig.stream()?, rig.pinned(LEN)?, rig.pinned(LEN)?);
-    let routes = kinds
-        .into_iter()
-        .flat_map(|from| kinds.map(|to| (from, to)));
+    let routes = kinds.into_iter().flat_map(|from| kinds.map(|to| (from, to)));
     for (seed, (from, to)) in (1..).zip(routes) {
         let (source, target) = (rig.alloc(from, LEN)?, rig.alloc(to, LEN)?);
         rig.fill(first, seed);
@@ -87,16 +81,10 @@ fn a_pageable_source_is_free_on_return<B: Backend>(rig: &Rig<B>) -> Check {
     rig.delay(&stream)?;
     rig.copy_async(&stream, data, source)?;
     rig.fill(source, 3);
-    rig.note(
-        "the async copy was done on return",
-        rig.cuda.query_stream(&stream)?,
-    );
+    rig.note("the async copy was done on return", rig.cuda.query_stream(&stream)?);
     rig.gpu_holds("the async copy's target", &stream, data, 2)?;
     // SAFETY: the memory is the rig's, and idle.
-    unsafe {
-        rig.cuda
-            .upload(data.ptr, &Pattern::seeded(4).to_vec(LEN as usize))?
-    };
+    unsafe { rig.cuda.upload(data.ptr, &Pattern::seeded(4).to_vec(LEN as usize))? };
     rig.gpu_holds("the upload's target", &default, data, 4)
 }
 
@@ -114,15 +102,9 @@ fn a_plain_copy_within_the_gpu_follows_the_default_stream<B: Backend>(rig: &Rig<
     let default = busy_default(rig)?;
     rig.produce(&default, source, 1)?;
     rig.copy(target, source)?;
-    rig.note(
-        "the copy was done on return",
-        rig.cuda.query_stream(&default)?,
-    );
+    rig.note("the copy was done on return", rig.cuda.query_stream(&default)?);
     rig.memset(source, 7)?;
-    rig.note(
-        "the memset was done on return",
-        rig.cuda.query_stream(&default)?,
-    );
+    rig.note("the memset was done on return", rig.cuda.query_stream(&default)?);
     rig.gpu_holds("the copy", &default, target, 1)?;
     let wrong = Pattern::byte(7).mismatches(&rig.fetch(&default, source)?, 1);
     rig.expect("wrong bytes after the memset", wrong, 0);

@@ -30,10 +30,7 @@ fn noise(seed: u64, len: u64) -> Vec<u8> {
 
 fn put<B: Backend>(rig: &Rig<B>, span: Span, bytes: &[u8]) -> Check {
     // SAFETY: the memory is the rig's, and the slice checks the length.
-    Ok(unsafe {
-        rig.cuda
-            .upload(span.slice(0, bytes.len() as u64).ptr, bytes)
-    }?)
+    Ok(unsafe { rig.cuda.upload(span.slice(0, bytes.len() as u64).ptr, bytes) }?)
 }
 
 /// Runs `kernel` on a range amid guard bytes, and expects it to leave `expected` and no more.
@@ -52,11 +49,7 @@ fn writes_exactly<B: Backend>(
     let whole = [&vec![GUARD; offset as usize], expected, &[GUARD; 32]].concat();
     let actual = rig.fetch(stream, room)?;
     let wrong = (actual != whole).then(|| (0..).find(|&at| actual[at] != whole[at]));
-    rig.expect(
-        format_args!("the first wrong byte after {kernel:?}"),
-        wrong.flatten(),
-        None,
-    );
+    rig.expect(format_args!("the first wrong byte after {kernel:?}"), wrong.flatten(), None);
     Ok(())
 }
 
@@ -64,10 +57,7 @@ fn fill_writes_exactly_its_range<B: Backend>(rig: &Rig<B>) -> Check {
     let bench = (&rig.cuda.default_stream(rig.gpu())?, rig.device(LEN)?);
     for period in [1, 3, 16, 248, 1021, 1024] {
         let pattern = Pattern::new(&noise(period, period))?.advanced(5);
-        for (offset, len) in [16, 17, 30]
-            .into_iter()
-            .flat_map(|at| LENGTHS.map(|len| (at, len)))
-        {
+        for (offset, len) in [16, 17, 30].into_iter().flat_map(|at| LENGTHS.map(|len| (at, len))) {
             let (expected, pattern) = (pattern.to_vec(len as usize), pattern.clone());
             writes_exactly(rig, bench, offset, &expected, |target| Kernel::Fill {
                 target,
@@ -88,25 +78,14 @@ fn count_wrong<B: Backend>(
 ) -> Check<u64> {
     const BEFORE: u64 = 1000;
     put(rig, counter, &BEFORE.to_ne_bytes())?;
-    rig.run(
-        stream,
-        Kernel::Compare {
-            actual,
-            pattern,
-            element_bytes,
-            mismatches: counter.ptr,
-        },
-    )?;
+    rig.run(stream, Kernel::Compare { actual, pattern, element_bytes, mismatches: counter.ptr })?;
     Ok(bytemuck::pod_read_unaligned::<u64>(&rig.fetch(stream, counter)?).wrapping_sub(BEFORE))
 }
 
 fn compare_counts_wrong_elements<B: Backend>(rig: &Rig<B>) -> Check {
     let bench = (&rig.cuda.default_stream(rig.gpu())?, rig.device(8)?);
     let pattern = Pattern::seeded(1).advanced(3);
-    for (offset, len) in [0, 1, 4]
-        .into_iter()
-        .flat_map(|at| LENGTHS.map(|len| (at, len)))
-    {
+    for (offset, len) in [0, 1, 4].into_iter().flat_map(|at| LENGTHS.map(|len| (at, len))) {
         // An allocation that ends with the range lets a sanitizer see a read beyond it.
         let actual = rig.device((offset + len).max(1))?.slice(offset, len);
         let mut bytes = pattern.to_vec(len as usize);
@@ -127,14 +106,8 @@ fn compare_counts_wrong_elements<B: Backend>(rig: &Rig<B>) -> Check {
 
 fn copy_moves_exactly_its_range<B: Backend>(rig: &Rig<B>) -> Check {
     let bench = (&rig.cuda.default_stream(rig.gpu())?, rig.device(LEN)?);
-    for (from, len) in [0, 1, 4, 7]
-        .into_iter()
-        .flat_map(|at| LENGTHS.map(|len| (at, len)))
-    {
-        let (source, bytes) = (
-            rig.device((from + len).max(1))?.slice(from, len),
-            noise(from, len),
-        );
+    for (from, len) in [0, 1, 4, 7].into_iter().flat_map(|at| LENGTHS.map(|len| (at, len))) {
+        let (source, bytes) = (rig.device((from + len).max(1))?.slice(from, len), noise(from, len));
         put(rig, source, &bytes)?;
         for to in [16, 17, 24, 30] {
             writes_exactly(rig, bench, to, &bytes, |target| Kernel::Copy {
@@ -153,11 +126,7 @@ fn kernels_cover_more_than_four_gibibytes<B: Backend>(rig: &Rig<B>) -> Check {
     let (source, target) = (rig.device(len)?, rig.device(len)?);
     rig.produce(bench.0, source, 1)?;
     rig.consume(bench.0, target, source)?;
-    rig.expect(
-        "wrong bytes",
-        count_wrong(rig, bench, target, Pattern::seeded(1), 1)?,
-        0,
-    );
+    rig.expect("wrong bytes", count_wrong(rig, bench, target, Pattern::seeded(1), 1)?, 0);
     let end = Pattern::seeded(1).advanced(len - LEN);
     let wrong = end.mismatches(&rig.fetch(bench.0, target.slice(len - LEN, LEN))?, 1);
     rig.expect("wrong bytes at the end", wrong, 0);
@@ -166,19 +135,8 @@ fn kernels_cover_more_than_four_gibibytes<B: Backend>(rig: &Rig<B>) -> Check {
 
 /// Every pair of some awkward numbers, then noise.
 fn operands(data_type: DataType) -> [Vec<u8>; 2] {
-    const AWKWARD: [f64; 11] = [
-        0.0,
-        -0.0,
-        1.0,
-        -1.0,
-        0.1,
-        255.0,
-        65504.0,
-        1e-40,
-        3e38,
-        f64::NEG_INFINITY,
-        f64::NAN,
-    ];
+    const AWKWARD: [f64; 11] =
+        [0.0, -0.0, 1.0, -1.0, 0.1, 255.0, 65504.0, 1e-40, 3e38, f64::NEG_INFINITY, f64::NAN];
     let encode = |value: f64| match data_type {
         DataType::F16 => f16::from_f64(value).to_le_bytes().to_vec(),
         DataType::Bf16 => bf16::from_f64(value).to_le_bytes().to_vec(),
@@ -208,42 +166,20 @@ fn reduce_equals_the_cpu_bit_for_bit<B: Backend>(rig: &Rig<B>) -> Check {
     let rooms = [rig.device(LEN)?, rig.device(LEN)?, rig.device(LEN)?];
     for &data_type in DataType::VARIANTS {
         let ([left, right], size) = (operands(data_type), data_type.bytes());
-        let steps = ReduceOp::VARIANTS
-            .iter()
-            .map(|&op| (op, 1))
-            .chain([(ReduceOp::Sum, 3)]);
+        let steps = ReduceOp::VARIANTS.iter().map(|&op| (op, 1)).chain([(ReduceOp::Sum, 3)]);
         for (op, divisor) in steps {
-            let (reduction, mut expected) = (
-                Reduction {
-                    data_type,
-                    op,
-                    divisor,
-                },
-                left.clone(),
-            );
+            let (reduction, mut expected) = (Reduction { data_type, op, divisor }, left.clone());
             reduction.apply(&mut expected, &right);
             // The operands' offsets in elements, and which of the three takes the result.
-            for (offsets, into) in [
-                ([0, 0, 0], 2),
-                ([1, 2, 3], 2),
-                ([1, 1, 0], 0),
-                ([0, 3, 0], 1),
-            ] {
+            for (offsets, into) in [([0, 0, 0], 2), ([1, 2, 3], 2), ([1, 1, 0], 0), ([0, 3, 0], 1)]
+            {
                 let places: [Span; 3] = std::array::from_fn(|index| {
                     rooms[index].slice(offsets[index] * size as u64, left.len() as u64)
                 });
                 put(rig, places[0], &left)?;
                 put(rig, places[1], &right)?;
                 let (target, left, right) = (places[into], places[0].ptr, places[1].ptr);
-                rig.run(
-                    &stream,
-                    Kernel::Reduce {
-                        target,
-                        left,
-                        right,
-                        reduction,
-                    },
-                )?;
+                rig.run(&stream, Kernel::Reduce { target, left, right, reduction })?;
                 let actual = rig.fetch(&stream, target)?;
                 let mut pairs = actual.chunks(size).zip(expected.chunks(size)).enumerate();
                 let wrong = pairs.find(|(_, (actual, expected))| {
@@ -265,9 +201,6 @@ fn a_users_kernel_runs_in_the_streams_order<B: Backend>(rig: &Rig<B>) -> Check {
     let kernel = UserKernel::new("copy", |_| rig.copy_async(&stream, target, source));
     let copy = |inputs: &[&[u8]], outputs: &mut [&mut [u8]]| outputs[0].copy_from_slice(inputs[0]);
     // SAFETY: the memory is the rig's, and the model names both ranges.
-    unsafe {
-        rig.cuda
-            .launch(&stream, kernel.computes(&[source], &[target], copy))?
-    };
+    unsafe { rig.cuda.launch(&stream, kernel.computes(&[source], &[target], copy))? };
     rig.gpu_holds("its output", &stream, target, 1)
 }

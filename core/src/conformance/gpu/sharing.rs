@@ -31,10 +31,7 @@ struct Errand {
 /// Each wrong answer, as text.
 pub fn serve_partner<B: Backend>(backend: &B, request: &[u8]) -> Result<(), String> {
     let errand: Errand = postcard::from_bytes(request).map_err(|error| error.to_string())?;
-    let setup = Setup {
-        gpu: errand.gpu,
-        ..Setup::default()
-    };
+    let setup = Setup { gpu: errand.gpu, ..Setup::default() };
     let mut rig = Rig::new(backend, &setup);
     let ended = rig.provide(Needs::Gpu).and_then(|()| {
         let (stream, span) = (rig.stream()?, rig.cuda.import(rig.gpu(), &errand.handle)?);
@@ -53,19 +50,12 @@ pub fn serve_partner<B: Backend>(backend: &B, request: &[u8]) -> Result<(), Stri
 }
 
 fn share<B: Backend>(rig: &Rig<B>, span: Span) -> Check {
-    let partner = rig
-        .setup
-        .partner
-        .ok_or_else(|| skip("there is no second process"))?;
+    let partner = rig.setup.partner.ok_or_else(|| skip("there is no second process"))?;
     let stream = rig.stream()?;
     rig.produce(&stream, span, 1)?;
     rig.drain(&stream)?;
     let (_export, handle) = rig.cuda.export(span.ptr.offset(span.len / 2))?;
-    let errand = Errand {
-        gpu: rig.gpu(),
-        handle,
-        len: span.len,
-    };
+    let errand = Errand { gpu: rig.gpu(), handle, len: span.len };
     let request = postcard::to_stdvec(&errand).expect("plain data serialises");
     partner(&request).map_err(|reason| Stop::Fail(format!("the second process: {reason}")))?;
     rig.gpu_holds("what the other process wrote", &stream, span, 2)
@@ -82,22 +72,14 @@ fn another_process_shares_a_small_allocation<B: Backend>(rig: &Rig<B>) -> Check 
 }
 
 fn another_process_shares_virtual_memory<B: Backend>(rig: &Rig<B>) -> Check {
-    with_mappings(rig, 2, |span| {
-        share(rig, span.slice(span.len / 2, span.len / 2))
-    })
+    with_mappings(rig, 2, |span| share(rig, span.slice(span.len / 2, span.len / 2)))
 }
 
 fn only_exportable_memory_and_real_handles_pass<B: Backend>(rig: &Rig<B>) -> Check {
     let imported = rig.cuda.import(rig.gpu(), b"not a handle");
     rig.refused("importing other bytes", imported, CudaCode::INVALID_VALUE);
-    rig.fails(
-        "exporting pinned memory",
-        rig.cuda.export(rig.pinned(LEN)?.ptr),
-    );
+    rig.fails("exporting pinned memory", rig.cuda.export(rig.pinned(LEN)?.ptr));
     let (_export, handle) = rig.cuda.export(rig.device(LEN)?.ptr)?;
-    rig.fails(
-        "importing this process's own allocation",
-        rig.cuda.import(rig.gpu(), &handle),
-    );
+    rig.fails("importing this process's own allocation", rig.cuda.import(rig.gpu(), &handle));
     Ok(())
 }

@@ -80,11 +80,7 @@ fn a_wait_binds_to_what_the_event_held<B: Backend>(rig: &Rig<B>) -> Check {
     rig.open(first_gate);
     rig.drain(&consumer)?;
     rig.holds("what the consumer saw", seen, 1);
-    rig.expect(
-        "the second record is done",
-        rig.cuda.query_event(&event)?,
-        false,
-    );
+    rig.expect("the second record is done", rig.cuda.query_event(&event)?, false);
     Ok(())
 }
 
@@ -100,9 +96,7 @@ fn an_unrecorded_event_is_empty<B: Backend>(rig: &Rig<B>) -> Check {
 }
 
 fn a_wait_works_across_gpus<B: Backend>(rig: &Rig<B>) -> Check {
-    let far = rig
-        .cuda
-        .create_stream(rig.second_gpu()?, StreamKind::NonBlocking)?;
+    let far = rig.cuda.create_stream(rig.second_gpu()?, StreamKind::NonBlocking)?;
     let (near, data, seen) = (rig.stream()?, rig.pinned(LEN)?, rig.pinned(LEN)?);
     rig.delay(&far)?;
     rig.produce(&far, data, 1)?;
@@ -114,9 +108,7 @@ fn a_wait_works_across_gpus<B: Backend>(rig: &Rig<B>) -> Check {
 }
 
 fn an_event_is_recorded_only_on_its_own_gpu<B: Backend>(rig: &Rig<B>) -> Check {
-    let far = rig
-        .cuda
-        .create_stream(rig.second_gpu()?, StreamKind::NonBlocking)?;
+    let far = rig.cuda.create_stream(rig.second_gpu()?, StreamKind::NonBlocking)?;
     let recorded = rig.cuda.record_event(&rig.event()?, &far);
     rig.refused("the record", recorded, CudaCode::INVALID_HANDLE);
     Ok(())
@@ -125,19 +117,11 @@ fn an_event_is_recorded_only_on_its_own_gpu<B: Backend>(rig: &Rig<B>) -> Check {
 fn each_way_of_waiting_shows_the_work<B: Backend>(rig: &Rig<B>) -> Check {
     let (stream, event, seen) = (rig.stream()?, rig.event()?, rig.pinned(LEN)?);
     let ways: [(&str, &dyn Fn() -> Check); 5] = [
-        ("synchronize_stream", &|| {
-            Ok(rig.cuda.synchronize_stream(&stream)?)
-        }),
-        ("synchronize_event", &|| {
-            Ok(rig.cuda.synchronize_event(&event)?)
-        }),
-        ("synchronize_gpu", &|| {
-            Ok(rig.cuda.synchronize_gpu(rig.gpu())?)
-        }),
+        ("synchronize_stream", &|| Ok(rig.cuda.synchronize_stream(&stream)?)),
+        ("synchronize_event", &|| Ok(rig.cuda.synchronize_event(&event)?)),
+        ("synchronize_gpu", &|| Ok(rig.cuda.synchronize_gpu(rig.gpu())?)),
         ("query_stream", &|| rig.drain(&stream)),
-        ("query_event", &|| {
-            rig.wait("event", || Ok(rig.cuda.query_event(&event)?.then_some(())))
-        }),
+        ("query_event", &|| rig.wait("event", || Ok(rig.cuda.query_event(&event)?.then_some(())))),
     ];
     for (seed, (way, wait)) in (1..).zip(ways) {
         rig.delay(&stream)?;
@@ -174,10 +158,7 @@ fn elapsed_time_covers_the_work_between_events<B: Backend>(rig: &Rig<B>) -> Chec
     let (elapsed, waited) = (rig.cuda.elapsed(&start, &end)?, rig.host.now() - before);
     // The GPU's clock is not the CPU's.
     let bounds = QUIET.mul_f64(0.95)..=waited.mul_f64(1.05);
-    rig.confirm(
-        format_args!("{elapsed:?} lies in {bounds:?}"),
-        bounds.contains(&elapsed),
-    );
+    rig.confirm(format_args!("{elapsed:?} lies in {bounds:?}"), bounds.contains(&elapsed));
     Ok(())
 }
 
@@ -190,11 +171,7 @@ fn elapsed_time_needs_two_finished_timing_events<B: Backend>(rig: &Rig<B>) -> Ch
     rig.drain(&stream)?;
     let until = |event| rig.cuda.elapsed(&start, event);
     rig.refused("an unrecorded event", until(&end), CudaCode::INVALID_HANDLE);
-    rig.refused(
-        "an event without timing",
-        until(&untimed),
-        CudaCode::INVALID_HANDLE,
-    );
+    rig.refused("an event without timing", until(&untimed), CudaCode::INVALID_HANDLE);
     rig.hold(&stream, gate)?;
     rig.cuda.record_event(&end, &stream)?;
     rig.refused("an unfinished event", until(&end), CudaCode::NOT_READY);
@@ -221,11 +198,7 @@ fn a_host_function_runs_in_the_streams_order<B: Backend>(rig: &Rig<B>) -> Check 
 fn a_refused_call_is_not_sticky<B: Backend>(rig: &Rig<B>) -> Check {
     let alloc = |len| rig.cuda.alloc(rig.gpu(), len);
     rig.refused("no bytes", alloc(0), CudaCode::INVALID_VALUE);
-    rig.refused(
-        "twice the GPU",
-        alloc(2 * rig.gpu_info().memory_bytes),
-        CudaCode::OUT_OF_MEMORY,
-    );
+    rig.refused("twice the GPU", alloc(2 * rig.gpu_info().memory_bytes), CudaCode::OUT_OF_MEMORY);
     let (stream, data) = (rig.stream()?, rig.device(LEN)?);
     rig.produce(&stream, data, 1)?;
     rig.gpu_holds("later work's output", &stream, data, 1)
@@ -238,13 +211,7 @@ fn an_illegal_address_is_sticky<B: Backend>(rig: &Rig<B>) -> Check {
     let captured = Arc::clone(&token);
     rig.store(called, 0);
     rig.hold(&stream, gate)?;
-    rig.run(
-        &stream,
-        Kernel::SetFlag {
-            flag: Ptr::from_address(8),
-            value: 1,
-        },
-    )?;
+    rig.run(&stream, Kernel::SetFlag { flag: Ptr::from_address(8), value: 1 })?;
     let function = move || {
         // SAFETY: the word is the rig's, which waits for the GPU before it frees.
         unsafe { host.store_flag(called.ptr, 1) };
@@ -253,16 +220,10 @@ fn an_illegal_address_is_sticky<B: Backend>(rig: &Rig<B>) -> Check {
     rig.cuda.host_function(&stream, Box::new(function))?;
     rig.open(gate);
     let sticky = CudaCode::ILLEGAL_ADDRESS;
-    rig.refused(
-        "waiting for the stream",
-        rig.cuda.synchronize_stream(&stream),
-        sticky,
-    );
+    rig.refused("waiting for the stream", rig.cuda.synchronize_stream(&stream), sticky);
     rig.refused("a launch on another stream", rig.delay(&other), sticky);
     rig.refused("an allocation", rig.cuda.alloc(rig.gpu(), LEN), sticky);
-    rig.wait("drop of the host function", || {
-        Ok((Arc::strong_count(&token) == 1).then_some(()))
-    })?;
+    rig.wait("drop of the host function", || Ok((Arc::strong_count(&token) == 1).then_some(())))?;
     rig.expect("calls of the host function", rig.load(called), 0);
     Ok(())
 }

@@ -45,20 +45,12 @@ fn try_conditions<B: Backend>(
 }
 
 fn a_wait_value_holds_until_its_condition_is_met<B: Backend>(rig: &Rig<B>) -> Check {
-    try_conditions(rig, |stream, flag, condition| {
-        rig.wait_value(stream, flag, condition, false)
-    })
+    try_conditions(rig, |stream, flag, condition| rig.wait_value(stream, flag, condition, false))
 }
 
 fn a_waiting_kernel_holds_until_its_condition_is_met<B: Backend>(rig: &Rig<B>) -> Check {
     try_conditions(rig, |stream, flag, condition| {
-        rig.run(
-            stream,
-            Kernel::WaitFlag {
-                flag: flag.ptr,
-                condition,
-            },
-        )
+        rig.run(stream, Kernel::WaitFlag { flag: flag.ptr, condition })
     })
 }
 
@@ -69,13 +61,7 @@ fn a_flag_follows_the_streams_earlier_writes<B: Backend>(rig: &Rig<B>) -> Check 
         rig.produce(&stream, data, round)?;
         match round % 2 {
             0 => rig.write_value(&stream, flag, value)?,
-            _ => rig.run(
-                &stream,
-                Kernel::SetFlag {
-                    flag: flag.ptr,
-                    value,
-                },
-            )?,
+            _ => rig.run(&stream, Kernel::SetFlag { flag: flag.ptr, value })?,
         }
         rig.wait_flag(flag, value)?;
         rig.holds(format_args!("round {round}"), data, round);
@@ -87,37 +73,24 @@ fn a_stream_waits_for_a_word_in_gpu_memory<B: Backend>(rig: &Rig<B>) -> Check {
     let (stream, word) = (rig.stream()?, rig.device(8)?);
     rig.write_value(&stream, word, 9)?;
     rig.wait_value(&stream, word, Condition::Equal(9), false)?;
-    rig.expect(
-        "the word",
-        rig.fetch(&stream, word)?,
-        9u64.to_ne_bytes().to_vec(),
-    );
+    rig.expect("the word", rig.fetch(&stream, word)?, 9u64.to_ne_bytes().to_vec());
     Ok(())
 }
 
 fn a_word_must_be_aligned<B: Backend>(rig: &Rig<B>) -> Check {
     let (stream, words) = (rig.stream()?, rig.device(16)?);
-    rig.fails(
-        "a write to half a word",
-        rig.write_value(&stream, words.slice(4, 8), 1),
-    );
+    rig.fails("a write to half a word", rig.write_value(&stream, words.slice(4, 8), 1));
     Ok(())
 }
 
 fn flushes_work_as_the_attributes_say<B: Backend>(rig: &Rig<B>) -> Check {
     let (info, stream, flag) = (rig.gpu_info(), rig.stream()?, rig.flag()?);
     rig.note("who needs no flush", info.writes_ordering);
-    rig.note(
-        "flush by a call, and in a wait",
-        (info.can_flush, info.can_flush_in_wait),
-    );
+    rig.note("flush by a call, and in a wait", (info.can_flush, info.can_flush_in_wait));
     let called = rig.cuda.flush_remote_writes(rig.gpu());
     rig.expect("the call works", called.is_ok(), info.can_flush);
     let waited = rig.wait_value(&stream, flag, Condition::Equal(0), true);
     rig.expect("the wait works", waited.is_ok(), info.can_flush_in_wait);
-    rig.note(
-        "the wait's refusal",
-        waited.err().map(|error| error.cause()),
-    );
+    rig.note("the wait's refusal", waited.err().map(|error| error.cause()));
     rig.drain(&stream)
 }

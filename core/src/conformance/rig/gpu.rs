@@ -73,9 +73,7 @@ impl<B: Backend> Rig<'_, B> {
     /// A non-blocking stream.
     #[track_caller]
     pub fn stream(&self) -> Check<Stream<B>> {
-        Ok(self
-            .cuda
-            .create_stream(self.gpu(), StreamKind::NonBlocking)?)
+        Ok(self.cuda.create_stream(self.gpu(), StreamKind::NonBlocking)?)
     }
 
     #[track_caller]
@@ -95,19 +93,14 @@ impl<B: Backend> Rig<'_, B> {
     /// Waits for a stream, but not for ever.
     #[track_caller]
     pub fn drain(&self, stream: &Stream<B>) -> Check {
-        self.wait("end of the stream's work", || {
-            Ok(self.cuda.query_stream(stream)?.then_some(()))
-        })
+        self.wait("end of the stream's work", || Ok(self.cuda.query_stream(stream)?.then_some(())))
     }
 
     /// Expects a stream not to finish.
     #[track_caller]
     pub fn is_held(&self, what: impl Display, stream: &Stream<B>) -> Check {
         self.host.sleep(QUIET);
-        self.confirm(
-            format_args!("{what} waits"),
-            !self.cuda.query_stream(stream)?,
-        );
+        self.confirm(format_args!("{what} waits"), !self.cuda.query_stream(stream)?);
         Ok(())
     }
 
@@ -140,10 +133,7 @@ impl<B: Backend> Rig<'_, B> {
     #[track_caller]
     pub fn copy_async(&self, stream: &Stream<B>, target: Span, source: Span) -> Result<()> {
         // SAFETY: see the module's comment; the slice checks the length.
-        unsafe {
-            self.cuda
-                .copy_async(stream, target.slice(0, source.len).ptr, source)
-        }
+        unsafe { self.cuda.copy_async(stream, target.slice(0, source.len).ptr, source) }
     }
 
     #[track_caller]

@@ -43,13 +43,7 @@ macro_rules! failures {
         }
     )*};
 }
-failures!(
-    DeviceError,
-    PostError,
-    NicError,
-    Status,
-    crate::TileLengthError
-);
+failures!(DeviceError, PostError, NicError, Status, crate::TileLengthError);
 
 /// Skips the case unless the machine has what it needs.
 pub(super) fn require(present: bool, otherwise: &str) -> Check {
@@ -129,11 +123,7 @@ impl<'a, B: Backend> Rig<'a, B> {
             }
             _ => Verdict::Failed,
         };
-        Outcome {
-            verdict,
-            reasons,
-            notes: self.notes.take(),
-        }
+        Outcome { verdict, reasons, notes: self.notes.take() }
     }
 
     /// After a sticky error the GPU refuses all of this, and the process ends anyway.
@@ -170,10 +160,7 @@ impl<'a, B: Backend> Rig<'a, B> {
         match allowed {
             [only] => self.expect(what, &actual, only),
             _ if allowed.contains(&actual) => self.note(what, actual),
-            _ => self.confirm(
-                format!("{what} is one of {allowed:?}, not {actual:?}"),
-                false,
-            ),
+            _ => self.confirm(format!("{what} is one of {allowed:?}, not {actual:?}"), false),
         }
     }
 
@@ -258,10 +245,7 @@ impl<'a, B: Backend> Rig<'a, B> {
     #[track_caller]
     pub fn write(&self, span: Span, bytes: &[u8]) {
         // SAFETY: see the module's comment; the slice checks the length.
-        unsafe {
-            self.host
-                .write(span.slice(0, bytes.len() as u64).ptr, bytes)
-        }
+        unsafe { self.host.write(span.slice(0, bytes.len() as u64).ptr, bytes) }
     }
 
     /// The first 8 bytes, by a plain read.

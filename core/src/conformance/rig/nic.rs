@@ -135,13 +135,8 @@ impl<B: Backend> Rig<'_, B> {
 
     #[track_caller]
     pub fn end_with(&self, cq: Cq<B>, srq: Option<&Srq<B>>, signal_all: bool) -> Check<End<'_, B>> {
-        let config = QpConfig {
-            send_cq: &cq,
-            recv_cq: &cq,
-            srq,
-            capacity: End::<B>::CAPACITY,
-            signal_all,
-        };
+        let config =
+            QpConfig { send_cq: &cq, recv_cq: &cq, srq, capacity: End::<B>::CAPACITY, signal_all };
         let qp = self.verbs.create_qp(self.nic().domain(), &config)?;
         Ok(End { qp, cq, rig: self })
     }
@@ -196,13 +191,8 @@ impl<B: Backend> Rig<'_, B> {
 }
 
 impl<B: Backend> End<'_, B> {
-    pub const CAPACITY: Capacity = Capacity {
-        send_depth: 20,
-        recv_depth: 20,
-        send_sges: 3,
-        recv_sges: 3,
-        inline_bytes: 60,
-    };
+    pub const CAPACITY: Capacity =
+        Capacity { send_depth: 20, recv_depth: 20, send_sges: 3, recv_sges: 3, inline_bytes: 60 };
 
     pub fn number(&self) -> u32 {
         self.rig.verbs.qp_number(&self.qp)
@@ -250,10 +240,7 @@ impl<B: Backend> End<'_, B> {
                 peer.number(),
                 port.mtu_bytes.min(1024),
             ),
-            rts: QpAttributes {
-                timeout: Some(17),
-                ..QpAttributes::to_ready_to_send()
-            },
+            rts: QpAttributes { timeout: Some(17), ..QpAttributes::to_ready_to_send() },
         }
     }
 
@@ -286,12 +273,7 @@ impl<B: Backend> End<'_, B> {
         flags: SendFlags,
     ) -> Result<(), PostError> {
         let payload = Payload::Registered(sges);
-        self.post_list(&[SendRequest {
-            id,
-            operation,
-            payload,
-            flags,
-        }])
+        self.post_list(&[SendRequest { id, operation, payload, flags }])
     }
 
     /// Posts a signaled request.
@@ -310,11 +292,7 @@ impl<B: Backend> End<'_, B> {
     #[track_caller]
     pub fn recv(&self, id: u64, sges: &[Sge]) -> Result<(), PostError> {
         // SAFETY: see the module's comment.
-        unsafe {
-            self.rig
-                .verbs
-                .post_recv(&self.qp, &[RecvRequest { id, sges }])
-        }
+        unsafe { self.rig.verbs.post_recv(&self.qp, &[RecvRequest { id, sges }]) }
     }
 
     #[track_caller]
@@ -327,8 +305,7 @@ impl<B: Backend> End<'_, B> {
     #[track_caller]
     pub fn next(&self) -> Check<(u64, Result<Work, Status>)> {
         let next = self.rig.wait("completion", || Ok(self.poll()?))?;
-        self.rig
-            .expect("a completion's queue pair", next.qp, self.number());
+        self.rig.expect("a completion's queue pair", next.qp, self.number());
         Ok((next.id, next.outcome.map_err(|failure| failure.status)))
     }
 
@@ -341,32 +318,21 @@ impl<B: Backend> End<'_, B> {
     #[track_caller]
     pub fn completes(&self, id: u64, work: Work) -> Check {
         let site = std::panic::Location::caller();
-        self.rig.expect(
-            format_args!("the completion at {site}"),
-            self.next()?,
-            (id, Ok(work)),
-        );
+        self.rig.expect(format_args!("the completion at {site}"), self.next()?, (id, Ok(work)));
         Ok(())
     }
 
     /// Expects the next completion to be a plain receive of `len` bytes.
     #[track_caller]
     pub fn receives(&self, id: u64, len: u32) -> Check {
-        self.completes(
-            id,
-            Work::Received {
-                len,
-                immediate: None,
-            },
-        )
+        self.completes(id, Work::Received { len, immediate: None })
     }
 
     /// Expects no completion.
     #[track_caller]
     pub fn is_quiet(&self, when: &str) -> Check {
         self.rig.host.sleep(QUIET);
-        self.rig
-            .expect(format_args!("a completion {when}"), self.poll()?, None);
+        self.rig.expect(format_args!("a completion {when}"), self.poll()?, None);
         Ok(())
     }
 }

@@ -54,10 +54,7 @@ fn states_advance_without_skipping<B: Backend>(rig: &Rig<B>) -> Check {
     let (near, far) = (rig.end()?, rig.end()?);
     let tuning = near.towards(&far);
     rig.expect("a new queue pair's state", near.state()?, Reset);
-    for (from, to) in STATES
-        .into_iter()
-        .flat_map(|from| STATES.map(|to| (from, to)))
-    {
+    for (from, to) in STATES.into_iter().flat_map(|from| STATES.map(|to| (from, to))) {
         start_in(&near, &tuning, from)?;
         let allowed = match (from, to) {
             (Reset, Error) => false,
@@ -65,21 +62,9 @@ fn states_advance_without_skipping<B: Backend>(rig: &Rig<B>) -> Check {
             (Init, ReadyToReceive) | (ReadyToReceive | ReadyToSend, ReadyToSend) => true,
             _ => false,
         };
-        let moved = if from == to {
-            near.move_to(to)
-        } else {
-            near.modify(&move_to(&tuning, to))
-        };
-        let expected = if allowed {
-            (None, to)
-        } else {
-            (Some(Errno::EINVAL.into()), from)
-        };
-        rig.expect(
-            format_args!("{from} to {to}"),
-            (refusal(moved), near.state()?),
-            expected,
-        );
+        let moved = if from == to { near.move_to(to) } else { near.modify(&move_to(&tuning, to)) };
+        let expected = if allowed { (None, to) } else { (Some(Errno::EINVAL.into()), from) };
+        rig.expect(format_args!("{from} to {to}"), (refusal(moved), near.state()?), expected);
     }
     Ok(())
 }
@@ -121,11 +106,7 @@ fn each_move_takes_exactly_its_attributes<B: Backend>(rig: &Rig<B>) -> Check {
     near.modify(&init)?;
     refuses!(Init, rtr without peer mtu_bytes peer_qp recv_psn max_dest_rd_atomic min_rnr_timer,
         with port: init send_psn: rts);
-    near.modify(&QpAttributes {
-        access: init.access,
-        pkey_index: init.pkey_index,
-        ..rtr
-    })?;
+    near.modify(&QpAttributes { access: init.access, pkey_index: init.pkey_index, ..rtr })?;
     refuses!(ReadyToReceive, rts without send_psn timeout retry_count rnr_retry max_rd_atomic,
         with pkey_index: init recv_psn: rtr);
     let optional = |attributes| QpAttributes {
@@ -169,11 +150,7 @@ fn a_target_that_connects_late_gets_the_message<B: Backend>(rig: &Rig<B>) -> Che
 /// Expects a write to end so, and to leave its target as it was.
 fn write_is_lost<B: Backend>(rig: &Rig<B>, near: &End<B>, outcome: Result<Work, Status>) -> Check {
     let (source, target) = (rig.area(64, 1)?, rig.area(64, 2)?);
-    rig.expect(
-        "the write",
-        near.perform(Operation::Write(target.remote()), source)?,
-        outcome,
-    );
+    rig.expect("the write", near.perform(Operation::Write(target.remote()), source)?, outcome);
     rig.holds("the untouched target", target.span, 2);
     Ok(())
 }
@@ -223,55 +200,28 @@ fn unequal_mtus_break_only_long_writes<B: Backend>(rig: &Rig<B>) -> Check {
             (near.rtr.mtu_bytes, far.rtr.mtu_bytes) = (Some(mtus.0), Some(mtus.1));
         })?;
         let write = |len| near.perform(Operation::Write(target.remote()), source.part(0, len));
-        rig.expect(
-            format_args!("one packet at {mtus:?}"),
-            write(256)?,
-            Ok(Work::Write),
-        );
+        rig.expect(format_args!("one packet at {mtus:?}"), write(256)?, Ok(Work::Write));
         let refused = Err(Status::RemoteInvalidRequest);
-        rig.expect(
-            format_args!("several packets at {mtus:?}"),
-            write(LEN)?,
-            refused,
-        );
+        rig.expect(format_args!("several packets at {mtus:?}"), write(LEN)?, refused);
     }
     Ok(())
 }
 
 fn roce_resolves_the_route_at_ready_to_receive<B: Backend>(rig: &Rig<B>) -> Check {
     let nic = rig.nic();
-    require(
-        nic.port_info().link_layer == LinkLayer::Ethernet,
-        "the port is not RoCE",
-    )?;
+    require(nic.port_info().link_layer == LinkLayer::Ethernet, "the port is not RoCE")?;
     let gids = rig.verbs.query_gids(nic.device(), nic.port())?;
-    rig.note(
-        "the GID table",
-        format_args!("{}", crate::nic::GidTable(gids.clone())),
-    );
-    rig.confirm(
-        "no GID is InfiniBand's",
-        gids.iter().all(|gid| gid.kind != GidKind::InfiniBand),
-    );
+    rig.note("the GID table", format_args!("{}", crate::nic::GidTable(gids.clone())));
+    rig.confirm("no GID is InfiniBand's", gids.iter().all(|gid| gid.kind != GidKind::InfiniBand));
     let (near, far) = (rig.end()?, rig.end()?);
     let Tuning { init, rtr, .. } = near.towards(&far);
     let peer = rtr.peer.unwrap_or_default();
-    let with = |route| QpAttributes {
-        peer: Some(PeerAddress { route, ..peer }),
-        ..rtr
-    };
+    let with = |route| QpAttributes { peer: Some(PeerAddress { route, ..peer }), ..rtr };
     near.modify(&init)?;
-    rig.refused(
-        "an address with no route",
-        near.modify(&with(None)),
-        Errno::EINVAL,
-    );
+    rig.refused("an address with no route", near.modify(&with(None)), Errno::EINVAL);
     let unused = (0..=u8::MAX).rfind(|&index| gids.iter().all(|gid| gid.index != index));
     let source_gid_index = unused.unwrap_or(u8::MAX);
-    let route = Route {
-        source_gid_index,
-        ..peer.route.unwrap_or_default()
-    };
+    let route = Route { source_gid_index, ..peer.route.unwrap_or_default() };
     rig.fails("an unused source GID", near.modify(&with(Some(route))));
     rig.expect("the state", near.state()?, Init);
     Ok(())

@@ -52,23 +52,15 @@ struct Watched<'a, B: Backend> {
 impl<'a, B: Backend> Watched<'a, B> {
     fn new(rig: &'a Rig<'a, B>) -> Check<Self> {
         let notifier = rig.verbs.create_notifier(rig.nic().device())?;
-        let cq = rig
-            .verbs
-            .create_cq(rig.nic().device(), 64, Some((&notifier, QUEUE)))?;
+        let cq = rig.verbs.create_cq(rig.nic().device(), 64, Some((&notifier, QUEUE)))?;
         let far = rig.end_with(cq, None, false)?;
-        Ok(Self {
-            rig,
-            near: rig.requester_of(&far)?,
-            far,
-            notifier,
-        })
+        Ok(Self { rig, near: rig.requester_of(&far)?, far, notifier })
     }
 
     /// Returns once the target has had a completion, which it takes.
     fn send(&self, flags: SendFlags) -> Check {
         self.far.recv(1, &[])?;
-        self.near
-            .post_with(2, Operation::Send, &[], flags | SendFlags::SIGNALED)?;
+        self.near.post_with(2, Operation::Send, &[], flags | SendFlags::SIGNALED)?;
         self.near.completes(2, Work::Send)?;
         self.far.receives(1, 0)
     }
@@ -82,11 +74,7 @@ impl<'a, B: Backend> Watched<'a, B> {
 
     fn fires(&self, when: &str, expected: bool) -> Check {
         let event = self.event(if expected { PATIENCE } else { QUIET })?;
-        self.rig.expect(
-            format_args!("the event {when}"),
-            event,
-            expected.then_some(QUEUE),
-        );
+        self.rig.expect(format_args!("the event {when}"), event, expected.then_some(QUEUE));
         Ok(())
     }
 }
@@ -123,9 +111,7 @@ fn a_fault_that_no_receive_carries_raises_an_event<B: Backend>(rig: &Rig<B>) -> 
     let ((near, far), area) = (rig.pair()?, rig.area(8, 1)?);
     let write = near.perform(Operation::Write(area.remote().offset(8)), area)?;
     rig.expect("the write", write, Err(Status::RemoteAccess));
-    let raised = rig
-        .events()?
-        .contains(&AsyncEvent::QpAccessError { qp: far.number() });
+    let raised = rig.events()?.contains(&AsyncEvent::QpAccessError { qp: far.number() });
     // Soft-RoCE gained the event in 2026.
     rig.expect_any(
         "the target raises an access error",

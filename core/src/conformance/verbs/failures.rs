@@ -32,9 +32,7 @@ cases! { Nic:
 
 /// A key that was valid, and that no region has now.
 fn stale<B: Backend>(rig: &Rig<B>, area: Area) -> Check<Area> {
-    Ok(rig
-        .region(rig.nic().domain(), area.span, Access::ALL_RIGHTS)?
-        .1)
+    Ok(rig.region(rig.nic().domain(), area.span, Access::ALL_RIGHTS)?.1)
 }
 
 /// Expects a failure with one of these statuses.
@@ -48,9 +46,7 @@ fn ends_in<B: Backend>(
     let allowed: Vec<_> = rig.by_family(rxe, mlx5).into_iter().map(Err).collect();
     rig.expect_any(what, end.outcome()?, &allowed);
     // A completion can come a moment before the state changes.
-    rig.wait("error state", || {
-        Ok((end.state()? == QpState::Error).then_some(()))
-    })
+    rig.wait("error state", || Ok((end.state()? == QpState::Error).then_some(())))
 }
 
 fn a_missing_receive_fails_only_the_sender<B: Backend>(rig: &Rig<B>) -> Check {
@@ -61,13 +57,7 @@ fn a_missing_receive_fails_only_the_sender<B: Backend>(rig: &Rig<B>) -> Check {
     ] {
         let (near, far) = rig.tuned_pair(|near, _| near.rts.rnr_retry = Some(0))?;
         near.post(1, operation, area)?;
-        ends_in(
-            rig,
-            "the request",
-            &near,
-            &[RnrRetryExceeded],
-            &[RnrRetryExceeded],
-        )?;
+        ends_in(rig, "the request", &near, &[RnrRetryExceeded], &[RnrRetryExceeded])?;
         rig.expect("the target's state", far.state()?, QpState::ReadyToSend);
     }
     Ok(())
@@ -80,16 +70,9 @@ fn the_target_sets_the_wait_for_a_receive<B: Backend>(rig: &Rig<B>) -> Check {
         (near.rtr.min_rnr_timer, far.rtr.min_rnr_timer) = (Some(1), Some(26));
     })?;
     let (area, start) = (rig.area(8, 1)?, rig.host.now());
-    rig.expect(
-        "the send",
-        near.perform(Operation::Send, area)?,
-        Err(RnrRetryExceeded),
-    );
+    rig.expect("the send", near.perform(Operation::Send, area)?, Err(RnrRetryExceeded));
     let waits = (rig.host.now() - start).div_duration_f64(WAIT_OF_26);
-    rig.confirm(
-        format_args!("{waits:.2} waits cover three repeats"),
-        waits > 2.9,
-    );
+    rig.confirm(format_args!("{waits:.2} waits cover three repeats"), waits > 2.9);
     Ok(())
 }
 
@@ -113,16 +96,9 @@ fn a_lost_peer_exhausts_the_retries<B: Backend>(rig: &Rig<B>) -> Check {
     drop(far);
     near.is_quiet("at a side that only has receives")?;
     let start = rig.host.now();
-    rig.expect(
-        "the send",
-        near.perform(Operation::Send, area)?,
-        Err(RetryExceeded),
-    );
+    rig.expect("the send", near.perform(Operation::Send, area)?, Err(RetryExceeded));
     let timeouts = (rig.host.now() - start).div_duration_f64(TIMEOUT_OF_14);
-    rig.confirm(
-        format_args!("{timeouts:.2} timeouts cover three repeats"),
-        timeouts > 2.9,
-    );
+    rig.confirm(format_args!("{timeouts:.2} timeouts cover three repeats"), timeouts > 2.9);
     rig.note("timeouts that passed with three repeats", timeouts.round());
     rig.expect("the receive", near.next()?, (1, Err(Flushed)));
     Ok(())
@@ -144,13 +120,7 @@ fn a_receive_that_is_too_small_fails_both_sides<B: Backend>(rig: &Rig<B>) -> Che
         far.recv(1, &[target.part(0, len - 1).sge()])?;
         far.recv(2, &[target.sge()])?;
         near.post(3, Operation::Send, source.part(0, len))?;
-        ends_in(
-            rig,
-            "the send",
-            &near,
-            &[RemoteOperation],
-            &[RemoteInvalidRequest],
-        )?;
+        ends_in(rig, "the send", &near, &[RemoteOperation], &[RemoteInvalidRequest])?;
         ends_in(rig, "the receive", &far, &[LocalOperation], &[LocalLength])?;
         rig.expect("the next receive", far.next()?, (2, Err(Flushed)));
     }
@@ -159,16 +129,9 @@ fn a_receive_that_is_too_small_fails_both_sides<B: Backend>(rig: &Rig<B>) -> Che
 
 fn an_unprotected_receive_fails_both_sides<B: Backend>(rig: &Rig<B>) -> Check {
     let (source, target) = (rig.area(200, 1)?, rig.area(200, 2)?);
-    let beyond = Sge {
-        span: target.span.ptr.offset(8).span(200),
-        ..target.sge()
-    };
+    let beyond = Sge { span: target.span.ptr.offset(8).span(200), ..target.sge() };
     let read_only = rig.area_with(200, 3, Access::empty())?.sge();
-    let faults = [
-        ("key", stale(rig, target)?.sge()),
-        ("range", beyond),
-        ("right", read_only),
-    ];
+    let faults = [("key", stale(rig, target)?.sge()), ("range", beyond), ("right", read_only)];
     for (fault, sge) in faults {
         let (near, far) = rig.pair()?;
         far.recv(1, &[sge])?;
@@ -195,15 +158,10 @@ fn an_unprotected_receive_fails_both_sides<B: Backend>(rig: &Rig<B>) -> Check {
 type OneSided = (Access, fn(Remote) -> Operation);
 
 fn one_sided<B: Backend>(rig: &Rig<B>) -> Vec<OneSided> {
-    let mut operations: Vec<OneSided> = vec![
-        (Access::REMOTE_WRITE, Operation::Write),
-        (Access::REMOTE_READ, Operation::Read),
-    ];
+    let mut operations: Vec<OneSided> =
+        vec![(Access::REMOTE_WRITE, Operation::Write), (Access::REMOTE_READ, Operation::Read)];
     if rig.nic().info().atomics {
-        operations.push((Access::REMOTE_ATOMIC, |word| Operation::FetchAdd {
-            word,
-            add: 1,
-        }));
+        operations.push((Access::REMOTE_ATOMIC, |word| Operation::FetchAdd { word, add: 1 }));
     }
     operations
 }
@@ -225,13 +183,7 @@ fn a_remote_access_needs_key_range_right_and_domain<B: Backend>(rig: &Rig<B>) ->
             far.recv(1, &[])?;
             near.post(2, operation(remote), local)?;
             ends_in(rig, &what, &near, &[RemoteAccess], &[RemoteAccess])?;
-            ends_in(
-                rig,
-                &format!("a receive after {what}"),
-                &far,
-                &[Flushed],
-                &[Flushed],
-            )?;
+            ends_in(rig, &format!("a receive after {what}"), &far, &[Flushed], &[Flushed])?;
         }
     }
     rig.holds("the protected target", target.span, 2);
@@ -247,13 +199,7 @@ fn a_refused_write_with_immediate_fails_its_receive<B: Backend>(rig: &Rig<B>) ->
         area,
     )?;
     ends_in(rig, "the write", &near, &[RemoteAccess], &[RemoteAccess])?;
-    ends_in(
-        rig,
-        "the receive",
-        &far,
-        &[RemoteAccess],
-        &[LocalAccess, LocalProtection],
-    )
+    ends_in(rig, "the receive", &far, &[RemoteAccess], &[LocalAccess, LocalProtection])
 }
 
 fn a_remote_access_needs_the_queue_pairs_right<B: Backend>(rig: &Rig<B>) -> Check {
@@ -272,19 +218,11 @@ fn a_bad_local_key_fails_the_requester<B: Backend>(rig: &Rig<B>) -> Check {
     let (local, target) = (rig.area(200, 1)?, rig.area(200, 2)?);
     let read_only = rig.area_with(200, 3, Access::empty())?.sge();
     let unknown = stale(rig, local)?.sge();
-    let (write, read) = (
-        Operation::Write(target.remote()),
-        Operation::Read(target.remote()),
-    );
+    let (write, read) = (Operation::Write(target.remote()), Operation::Read(target.remote()));
     for (what, operation, sge, rxe) in [
         ("a write from a bad key", write, unknown, Flushed),
         ("a read into a bad key", read, unknown, LocalProtection),
-        (
-            "a read into a read-only region",
-            read,
-            read_only,
-            LocalProtection,
-        ),
+        ("a read into a read-only region", read, read_only, LocalProtection),
     ] {
         let (near, far) = rig.pair()?;
         near.post_with(1, operation, &[sge], SendFlags::SIGNALED)?;
@@ -299,20 +237,11 @@ fn the_first_failure_flushes_the_rest<B: Backend>(rig: &Rig<B>) -> Check {
     carries(rig, &near, &far)?;
     let (good, bad) = (target.remote(), stale(rig, target)?.remote());
     for (id, remote) in (1..).zip([good, bad, good, good]) {
-        near.post_with(
-            id,
-            Operation::Write(remote),
-            &[source.sge()],
-            SendFlags::empty(),
-        )?;
+        near.post_with(id, Operation::Write(remote), &[source.sge()], SendFlags::empty())?;
     }
     let completions = [near.next()?, near.next()?, near.next()?];
     let expected = [(2, Err(RemoteAccess)), (3, Err(Flushed)), (4, Err(Flushed))];
-    rig.expect(
-        "unsignaled writes, of which the second is bad",
-        completions,
-        expected,
-    );
+    rig.expect("unsignaled writes, of which the second is bad", completions, expected);
     near.is_quiet("after the flushes")
 }
 
@@ -324,11 +253,7 @@ fn moving_to_error_flushes_both_queues<B: Backend>(rig: &Rig<B>) -> Check {
     near.move_to(QpState::Error)?;
     let mut completions = [near.next()?, near.next()?, near.next()?];
     completions.sort_by_key(|&(id, _)| id == 3);
-    rig.expect(
-        "the completions",
-        completions,
-        [1, 2, 3].map(|id| (id, Err(Flushed))),
-    );
+    rig.expect("the completions", completions, [1, 2, 3].map(|id| (id, Err(Flushed))));
     rig.fill(target.span, 3);
     Ok(())
 }
@@ -341,13 +266,8 @@ fn seven_retries_are_endless_on_soft_roce<B: Backend>(rig: &Rig<B>) -> Check {
     near.post(1, Operation::Send, rig.area(8, 1)?)?;
     // Eight timeouts take 134 ms, but a NIC may have a floor under its timer.
     let deadline = rig.host.now() + rig.patience_on(Family::Mlx5);
-    let ended = rig
-        .host
-        .poll_until(deadline, || near.poll().transpose())
-        .transpose()?;
-    let status = ended
-        .and_then(|done| done.outcome.err())
-        .map(|failure| failure.status);
+    let ended = rig.host.poll_until(deadline, || near.poll().transpose()).transpose()?;
+    let status = ended.and_then(|done| done.outcome.err()).map(|failure| failure.status);
     rig.expect_family("the send's failure", status, None, Some(RetryExceeded));
     Ok(())
 }

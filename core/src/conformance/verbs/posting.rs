@@ -34,11 +34,7 @@ fn refused_by_family<B: Backend, T>(rig: &Rig<B>, what: &str, posted: Result<T, 
 fn posting_too_early_is_refused<B: Backend>(rig: &Rig<B>) -> Check {
     let (near, far, area) = (rig.end()?, rig.end()?, rig.area(LEN, 1)?);
     let tuning = near.towards(&far);
-    rig.refused(
-        "a receive in RESET",
-        near.recv(1, &[area.sge()]),
-        Errno::EINVAL,
-    );
+    rig.refused("a receive in RESET", near.recv(1, &[area.sge()]), Errno::EINVAL);
     refused_by_family(rig, "a send in RESET", near.post(2, Operation::Send, area));
     near.modify(&tuning.init)?;
     near.recv(3, &[area.sge()])?;
@@ -57,19 +53,14 @@ fn posting_to_a_failed_queue_pair_flushes<B: Backend>(rig: &Rig<B>) -> Check {
     // Soft-RoCE's library does not tell the kernel of a receive, so only a flush that is under
     // way, or the next one, finds it.
     rig.host.sleep(QUIET);
-    let at_once = near
-        .poll()?
-        .map(|done| (done.id, done.outcome.map_err(|failure| failure.status)));
+    let at_once =
+        near.poll()?.map(|done| (done.id, done.outcome.map_err(|failure| failure.status)));
     let flushed = Some((2, Err(Status::Flushed)));
     let allowed = rig.by_family(&[None, flushed], &[flushed]);
     rig.expect_any("the receive", at_once, &allowed);
     if at_once.is_none() {
         near.move_to(QpState::Error)?;
-        rig.expect(
-            "the receive, after another move",
-            near.next()?,
-            (2, Err(Status::Flushed)),
-        );
+        rig.expect("the receive, after another move", near.next()?, (2, Err(Status::Flushed)));
     }
     Ok(())
 }
@@ -79,17 +70,9 @@ fn a_list_stops_at_the_first_refusal<B: Backend>(rig: &Rig<B>) -> Check {
     let too_many = vec![source.sge(); near.capacity().send_sges as usize + 1];
     let write = |id, sges| SendRequest::signaled(id, Operation::Write(target.remote()), sges);
     let one = &too_many[..1];
-    let posted = near.post_list(&[
-        write(1, one),
-        write(2, one),
-        write(3, &too_many),
-        write(4, one),
-    ]);
-    rig.expect(
-        "requests posted",
-        posted.err().map(|refused| refused.posted),
-        Some(2),
-    );
+    let posted =
+        near.post_list(&[write(1, one), write(2, one), write(3, &too_many), write(4, one)]);
+    rig.expect("requests posted", posted.err().map(|refused| refused.posted), Some(2));
     near.completes(1, Work::Write)?;
     near.completes(2, Work::Write)?;
     near.is_quiet("after the refused request")
@@ -105,10 +88,7 @@ fn sizes_are_rounded_up<B: Backend>(rig: &Rig<B>) -> Check {
         && got.send_sges >= asked.send_sges
         && got.recv_sges >= asked.recv_sges
         && got.inline_bytes >= asked.inline_bytes;
-    rig.confirm(
-        "each size is at least what was asked for",
-        enough && entries >= 100,
-    );
+    rig.confirm("each size is at least what was asked for", enough && entries >= 100);
     Ok(())
 }
 
@@ -118,19 +98,11 @@ fn full_queues_refuse_requests<B: Backend>(rig: &Rig<B>) -> Check {
     for id in 0..near.capacity().send_depth {
         near.post(id.into(), Operation::Send, source)?;
     }
-    rig.refused(
-        "one more send",
-        near.post(0, Operation::Send, source),
-        Errno::ENOMEM,
-    );
+    rig.refused("one more send", near.post(0, Operation::Send, source), Errno::ENOMEM);
     for id in 0..near.capacity().recv_depth {
         near.recv(id.into(), &[target.sge()])?;
     }
-    rig.refused(
-        "one more receive",
-        near.recv(0, &[target.sge()]),
-        Errno::ENOMEM,
-    );
+    rig.refused("one more receive", near.recv(0, &[target.sge()]), Errno::ENOMEM);
     Ok(())
 }
 
@@ -150,10 +122,7 @@ fn only_signaled_requests_complete<B: Backend>(rig: &Rig<B>) -> Check {
 }
 
 fn a_queue_pair_can_signal_everything<B: Backend>(rig: &Rig<B>) -> Check {
-    let (near, far) = (
-        rig.end_with(rig.nic().create_cq(8)?, None, true)?,
-        rig.end()?,
-    );
+    let (near, far) = (rig.end_with(rig.nic().create_cq(8)?, None, true)?, rig.end()?);
     near.join(&far)?;
     let write = Operation::Write(rig.area(8, 1)?.remote());
     near.post_with(1, write, &[rig.area(8, 2)?.sge()], SendFlags::empty())?;
@@ -179,12 +148,7 @@ fn unsignaled_requests_keep_their_slots_on_mlx5<B: Backend>(rig: &Rig<B>) -> Che
         one_more = refusal(near.post(0, Operation::Write(target.remote()), source));
         one_more.is_none().then_some(())
     });
-    rig.expect_family(
-        "one more write's refusal",
-        one_more,
-        None,
-        Some(Errno::ENOMEM.into()),
-    );
+    rig.expect_family("one more write's refusal", one_more, None, Some(Errno::ENOMEM.into()));
     Ok(())
 }
 
@@ -193,20 +157,12 @@ fn an_inline_source_is_free_on_return<B: Backend>(rig: &Rig<B>) -> Check {
     let len = near.capacity().inline_bytes;
     let [source, first, second] = [1, 2, 3].map(|seed| rig.area(len.into(), seed));
     let (source, first, second) = (source?, first?, second?);
-    let keyless = Sge {
-        key: LocalKey(0),
-        ..source.sge()
-    };
+    let keyless = Sge { key: LocalKey(0), ..source.sge() };
     near.post_with(1, Operation::Send, &[keyless], SendFlags::INLINE)?;
     rig.fill(source.span, 4);
     let bytes = Pattern::seeded(5).to_vec(len as usize);
     let (payload, flags) = (Payload::Inline(&bytes), SendFlags::SIGNALED);
-    near.post_list(&[SendRequest {
-        id: 2,
-        operation: Operation::Send,
-        payload,
-        flags,
-    }])?;
+    near.post_list(&[SendRequest { id: 2, operation: Operation::Send, payload, flags }])?;
     drop(bytes);
     // Only now can the sends land, so they were copied when they were posted.
     far.recv(3, &[first.sge()])?;
@@ -220,24 +176,15 @@ fn an_inline_source_is_free_on_return<B: Backend>(rig: &Rig<B>) -> Check {
 
 fn oversized_requests_are_refused<B: Backend>(rig: &Rig<B>) -> Check {
     let ((near, _far), area) = (rig.pair()?, rig.area(LEN, 1)?);
-    let (capacity, entries) = (near.capacity(), |count: u32| {
-        vec![area.part(0, 8).sge(); count as usize]
-    });
+    let (capacity, entries) =
+        (near.capacity(), |count: u32| vec![area.part(0, 8).sge(); count as usize]);
     let long = [area.part(0, u64::from(capacity.inline_bytes) + 1).sge()];
     let send = |sges: &[Sge], flags| near.post_with(1, Operation::Send, sges, flags);
     refused_by_family(rig, "too many inline bytes", send(&long, SendFlags::INLINE));
     let many = entries(capacity.send_sges + 1);
-    refused_by_family(
-        rig,
-        "too many entries in a send",
-        send(&many, SendFlags::SIGNALED),
-    );
+    refused_by_family(rig, "too many entries in a send", send(&many, SendFlags::SIGNALED));
     let many = entries(capacity.recv_sges + 1);
-    rig.refused(
-        "too many entries in a receive",
-        near.recv(2, &many),
-        Errno::EINVAL,
-    );
+    rig.refused("too many entries in a receive", near.recv(2, &many), Errno::EINVAL);
     Ok(())
 }
 
@@ -245,25 +192,13 @@ fn entries_form_one_stream_of_bytes<B: Backend>(rig: &Rig<B>) -> Check {
     let ((near, far), source, target) = (rig.pair()?, rig.area(LEN, 1)?, rig.area(LEN, 2)?);
     let gather = [(3000, 1500), (0, 1), (100, 999)].map(|(at, len)| source.part(at, len).sge());
     let scatter = [(4000, 700), (7, 1300), (2000, 500)].map(|(at, len)| target.part(at, len).sge());
-    let stream = |sges: &[Sge]| {
-        sges.iter()
-            .flat_map(|sge| rig.read(sge.span))
-            .collect::<Vec<u8>>()
-    };
+    let stream = |sges: &[Sge]| sges.iter().flat_map(|sge| rig.read(sge.span)).collect::<Vec<u8>>();
     far.recv(1, &scatter)?;
     near.post_with(2, Operation::Send, &gather, SendFlags::SIGNALED)?;
     far.receives(1, 2500)?;
     near.completes(2, Work::Send)?;
-    rig.confirm(
-        "a send keeps the order of both lists",
-        stream(&scatter) == stream(&gather),
-    );
-    near.post_with(
-        3,
-        Operation::Read(source.remote()),
-        &scatter,
-        SendFlags::SIGNALED,
-    )?;
+    rig.confirm("a send keeps the order of both lists", stream(&scatter) == stream(&gather));
+    near.post_with(3, Operation::Read(source.remote()), &scatter, SendFlags::SIGNALED)?;
     near.completes(3, Work::Read)?;
     let range = rig.read(source.span.slice(0, 2500));
     rig.confirm("a read scatters one range", stream(&scatter) == range);
@@ -278,10 +213,7 @@ fn empty_messages_need_no_key<B: Backend>(rig: &Rig<B>) -> Check {
     for (operation, work) in [
         (Operation::Send, Work::Send),
         (Operation::Write(nowhere), Work::Write),
-        (
-            Operation::WriteWithImmediate(nowhere, immediate),
-            Work::Write,
-        ),
+        (Operation::WriteWithImmediate(nowhere, immediate), Work::Write),
         (Operation::Read(nowhere), Work::Read),
     ] {
         near.post_with(3, operation, &[], SendFlags::SIGNALED)?;
@@ -296,10 +228,7 @@ fn four_gibibytes_are_refused_and_not_cut_short<B: Backend>(rig: &Rig<B>) -> Che
     let limit = rig.nic().port_info().max_message_bytes;
     let allowed = rig.by_family(&[8 << 20, 1 << 31], &[1 << 30, 1 << 31]);
     rig.expect_any("the longest message", limit, &allowed);
-    let huge = Sge {
-        span: area.span.ptr.span((4 << 30) + 8),
-        ..area.sge()
-    };
+    let huge = Sge { span: area.span.ptr.span((4 << 30) + 8), ..area.sge() };
     let posted = near.post_with(1, Operation::Send, &[huge], SendFlags::SIGNALED);
     rig.refused("the send", posted, Errno::EINVAL);
     Ok(())

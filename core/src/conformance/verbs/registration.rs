@@ -35,17 +35,10 @@ fn overlapping_regions_keep_their_own_rights<B: Backend>(rig: &Rig<B>) -> Check 
     let source = rig.area_with(LEN, 2, Access::empty())?;
     let writable = rig.area_with(LEN, 3, Access::LOCAL_WRITE | Access::REMOTE_WRITE)?;
     let readable = rig.register(writable.span, MemoryKind::Host, Access::REMOTE_READ)?;
-    rig.confirm(
-        "each region has its own key",
-        readable.keys.remote != writable.keys.remote,
-    );
+    rig.confirm("each region has its own key", readable.keys.remote != writable.keys.remote);
     near.perform(Operation::Write(writable.remote()), source)??;
     near.perform(Operation::Read(readable.remote()), back)??;
-    rig.holds(
-        "what was written by one key and read by the other",
-        back.span,
-        2,
-    );
+    rig.holds("what was written by one key and read by the other", back.span, 2);
     Ok(())
 }
 
@@ -66,11 +59,7 @@ fn each_region_is_charged_to_the_memlock_limit<B: Backend>(rig: &Rig<B>) -> Chec
 fn an_unmapped_range_is_refused<B: Backend>(rig: &Rig<B>) -> Check {
     let nowhere = Ptr::from_address(4096).span(4096);
     let region = rig.region(rig.nic().domain(), nowhere, Access::LOCAL_WRITE);
-    rig.refused(
-        "the second page of the address space",
-        region,
-        Errno::EFAULT,
-    );
+    rig.refused("the second page of the address space", region, Errno::EFAULT);
     Ok(())
 }
 
@@ -92,21 +81,9 @@ fn parents_refuse_destruction<B: Backend>(rig: &Rig<B>) -> Check {
     let (domain, notifier) = (verbs.create_domain(device)?, verbs.create_notifier(device)?);
     let cq = verbs.create_cq(device, 8, Some((&notifier, 0)))?;
     let _qp = verbs.create_qp(&domain, &QpConfig::new(&cq, 2))?;
-    rig.refused(
-        "a channel with a queue",
-        verbs.destroy_notifier(notifier),
-        busy,
-    );
-    rig.refused(
-        "a completion queue with a queue pair",
-        verbs.destroy_cq(cq),
-        busy,
-    );
-    rig.refused(
-        "a domain with a queue pair",
-        verbs.destroy_domain(domain),
-        busy,
-    );
+    rig.refused("a channel with a queue", verbs.destroy_notifier(notifier), busy);
+    rig.refused("a completion queue with a queue pair", verbs.destroy_cq(cq), busy);
+    rig.refused("a domain with a queue pair", verbs.destroy_domain(domain), busy);
     let domain = verbs.create_domain(device)?;
     let _region = rig.region(&domain, rig.alloc(MemoryKind::Host, 8)?, Access::empty())?;
     rig.refused("a domain with a region", verbs.destroy_domain(domain), busy);
@@ -150,10 +127,7 @@ fn a_region_keeps_the_pages_of_freed_memory<B: Backend>(rig: &Rig<B>) -> Check {
     // SAFETY: only the NIC reads it from now on, through the pages that the region has pinned.
     unsafe { rig.host.free(span)? };
     let new = rig.area(LEN, 3)?;
-    rig.note(
-        "the address came back",
-        new.span.address() == span.address(),
-    );
+    rig.note("the address came back", new.span.address() == span.address());
     near.perform(Operation::Read(old.remote()), back)??;
     rig.holds("what the old key reads", back.span, 2);
     Ok(())

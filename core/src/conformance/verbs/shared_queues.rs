@@ -21,10 +21,7 @@ cases! { Nic:
 }
 
 fn shared_queue<B: Backend>(rig: &Rig<B>, domain: &<B::Verbs as Verbs>::Domain) -> Check<Srq<B>> {
-    require(
-        rig.nic().info().max_srq_depth > 0,
-        "the NIC has no shared receive queues",
-    )?;
+    require(rig.nic().info().max_srq_depth > 0, "the NIC has no shared receive queues")?;
     Ok(rig.verbs.create_srq(domain, 10, 1)?)
 }
 
@@ -80,29 +77,14 @@ fn a_sharing_queue_pair_has_no_receives_of_its_own<B: Backend>(rig: &Rig<B>) -> 
 }
 
 fn a_shared_queue_has_limits<B: Backend>(rig: &Rig<B>) -> Check {
-    let (srq, sge) = (
-        shared_queue(rig, rig.nic().domain())?,
-        rig.area(8, 1)?.sge(),
-    );
+    let (srq, sge) = (shared_queue(rig, rig.nic().domain())?, rig.area(8, 1)?.sge());
     let depth = rig.verbs.srq_capacity(&srq);
     rig.note("a queue of 10 holds", depth);
     rig.confirm("it holds what was asked for", depth >= 10);
-    rig.refused(
-        "too many entries",
-        offer(rig, &srq, 0, &[sge; 64]),
-        Errno::EINVAL,
-    );
+    rig.refused("too many entries", offer(rig, &srq, 0, &[sge; 64]), Errno::EINVAL);
     (0..depth).try_for_each(|id| offer(rig, &srq, id.into(), &[sge]))?;
-    rig.refused(
-        "one more receive",
-        offer(rig, &srq, 0, &[sge]),
-        Errno::ENOMEM,
-    );
-    rig.refused(
-        "a limit above the depth",
-        rig.verbs.arm_srq(&srq, 2 * depth),
-        Errno::EINVAL,
-    );
+    rig.refused("one more receive", offer(rig, &srq, 0, &[sge]), Errno::ENOMEM);
+    rig.refused("a limit above the depth", rig.verbs.arm_srq(&srq, 2 * depth), Errno::EINVAL);
     Ok(())
 }
 
@@ -126,30 +108,20 @@ fn a_failed_queue_pair_leaves_shared_receives_alone<B: Backend>(rig: &Rig<B>) ->
     let ((_near, failed), healthy) = (sharing(rig, &srq)?, sharing(rig, &srq)?);
     offer(rig, &srq, 1, &[])?;
     failed.move_to(QpState::Error)?;
-    rig.wait_event(AsyncEvent::LastReceiveReached {
-        qp: failed.number(),
-    })?;
+    rig.wait_event(AsyncEvent::LastReceiveReached { qp: failed.number() })?;
     failed.is_quiet("for a shared receive")?;
     takes(&healthy, 1)
 }
 
 fn shared_receives_use_the_shared_queues_domain<B: Backend>(rig: &Rig<B>) -> Check {
-    let (domain, span) = (
-        rig.verbs.create_domain(rig.nic().device())?,
-        rig.area(LEN, 1)?.span,
-    );
+    let (domain, span) = (rig.verbs.create_domain(rig.nic().device())?, rig.area(LEN, 1)?.span);
     let (_region, target) = rig.region(&domain, span, Access::LOCAL_WRITE)?;
     let srq = shared_queue(rig, &domain)?;
     let (near, far) = sharing(rig, &srq)?;
     offer(rig, &srq, 1, &[target.sge()])?;
     let sent = near.perform(Operation::Send, rig.area(LEN, 2)?)?;
     // Soft-RoCE looks for the key in the queue pair's domain.
-    rig.expect_family(
-        "the send",
-        sent,
-        Err(Status::RemoteOperation),
-        Ok(Work::Send),
-    );
+    rig.expect_family("the send", sent, Err(Status::RemoteOperation), Ok(Work::Send));
     if far.outcome()?.is_ok() {
         rig.holds("the message", span, 2);
     }
@@ -160,11 +132,7 @@ fn a_shared_queue_in_use_refuses_destruction<B: Backend>(rig: &Rig<B>) -> Check 
     let domain = rig.verbs.create_domain(rig.nic().device())?;
     let (used, unused) = (shared_queue(rig, &domain)?, shared_queue(rig, &domain)?);
     let _pair = sharing(rig, &used)?;
-    rig.refused(
-        "one with a queue pair",
-        rig.verbs.destroy_srq(used),
-        Errno::EBUSY,
-    );
+    rig.refused("one with a queue pair", rig.verbs.destroy_srq(used), Errno::EBUSY);
     rig.refused("its domain", rig.verbs.destroy_domain(domain), Errno::EBUSY);
     offer(rig, &unused, 1, &[])?;
     Ok(rig.verbs.destroy_srq(unused)?)

@@ -24,20 +24,13 @@ pub(in crate::job) fn attend<H: Host>(
     plan: &Plan,
     caller: usize,
 ) -> Result<Meeting<H>, JobError> {
-    let rendezvous = plan
-        .rendezvous
-        .as_ref()
-        .expect("a rank above 0 is not alone");
+    let rendezvous = plan.rendezvous.as_ref().expect("a rank above 0 is not alone");
     let deadline = host.now() + plan.timeout;
     let (door, ticket) = register(host, plan, rendezvous, deadline)?;
     let address = door.address(host).ip();
     let called = await_call(host, door, ticket, deadline)?;
     let (call, parent) = called.ok_or(Failure::Stalled { rank: caller })?;
-    Ok(Meeting {
-        call,
-        address,
-        parent: Some(parent),
-    })
+    Ok(Meeting { call, address, parent: Some(parent) })
 }
 
 /// How one visit to rank 0 went wrong.

@@ -107,10 +107,10 @@ impl Call {
     ) -> Result<(Start, Vec<Link<H>>), JobError> {
         let mut links = Vec::new();
         for part in tree::children(0..self.below.len() + 1) {
-            let start = self.start.as_ref().map(|start| Start {
-                places: start.places[part.clone()].to_vec(),
-                ..*start
-            });
+            let start = self
+                .start
+                .as_ref()
+                .map(|start| Start { places: start.places[part.clone()].to_vec(), ..*start });
             let share = Self {
                 below: self.below[part.start..part.end - 1].to_vec(),
                 start: start.map_err(Failure::clone),

@@ -25,10 +25,7 @@ impl<H: Host> Reception<H> {
         let address = address::of_root(host, plan)?;
         let door = (plan.ranks > 1).then(|| Door::open(host, address));
         let door = door.transpose()?;
-        Ok(Self {
-            address: door.as_ref().map_or(address, |door| door.address(host)),
-            door,
-        })
+        Ok(Self { address: door.as_ref().map_or(address, |door| door.address(host)), door })
     }
 
     /// Takes registrations until all have come, two conflict, or time is nearly up.
@@ -143,11 +140,7 @@ impl Roster {
         let present = || self.others.iter().flatten();
         let nodes = present().map(|other| other.node);
         let (layout, places) = Layout::of([node_digest(host)].into_iter().chain(nodes));
-        let start = Start {
-            secret: random_secret(host),
-            layout,
-            places,
-        };
+        let start = Start { secret: random_secret(host), layout, places };
         let contacts = present().map(|other| (other.rank, other.contact.clone()));
         (contacts.collect(), self.conflict.map_or(Ok(start), Err))
     }

@@ -51,11 +51,7 @@ impl NodeSummary {
         };
         Self {
             identity: host.identity(),
-            gpus: viability
-                .gpus
-                .iter()
-                .map(|gpu| gpu.bus_id.clone())
-                .collect(),
+            gpus: viability.gpus.iter().map(|gpu| gpu.bus_id.clone()).collect(),
             kernel: viability.facts.kernel_release.clone(),
             gpu_driver: viability.facts.gpu_driver_version.clone(),
             ports: nics.into_iter().filter_map(used).collect(),
@@ -75,11 +71,7 @@ impl NodeSummary {
     /// What should be equal on all nodes, each under the subject of the check that shows it.
     pub fn traits(&self) -> impl Iterator<Item = (&str, String)> {
         let ports = self.ports.iter().map(|port| {
-            let link = (
-                port.address.protocol(),
-                port.address.mtu_bytes,
-                port.rate_mbps,
-            );
+            let link = (port.address.protocol(), port.address.mtu_bytes, port.rate_mbps);
             (&*port.name, format!("{link:?} {:?}", port.firmware))
         });
         let cuda = format!("{:?} {}", self.gpu_driver, self.gpus.len());
@@ -100,19 +92,13 @@ pub(super) fn compare(nodes: &[&NodeSummary], notes: &mut Notes) {
     identities(nodes, notes);
     let host = |node: &NodeSummary| node.identity.host_name.clone();
     let of_ports = |value: fn(&UsedPort) -> Option<String>| {
-        let ports = nodes
-            .iter()
-            .flat_map(|node| node.ports.iter().map(move |port| (node, port)));
+        let ports = nodes.iter().flat_map(|node| node.ports.iter().map(move |port| (node, port)));
         group(ports.filter_map(|(node, port)| {
             Some((value(port)?, format!("{} {}", host(node), port.name)))
         }))
     };
     let of_nodes = |value: fn(&NodeSummary) -> Option<String>| {
-        group(
-            nodes
-                .iter()
-                .filter_map(|node| Some((value(node)?, host(node)))),
-        )
+        group(nodes.iter().filter_map(|node| Some((value(node)?, host(node)))))
     };
 
     let protocols = of_ports(|port| Some(port.address.protocol().to_owned()));
@@ -151,10 +137,7 @@ fn identities(nodes: &[&NodeSummary], notes: &mut Notes) {
     const SUBJECT: &str = "host names";
     let mut by_name: BTreeMap<&str, Vec<&Identity>> = BTreeMap::new();
     for identity in nodes.iter().map(|node| &node.identity) {
-        by_name
-            .entry(&identity.host_name)
-            .or_default()
-            .push(identity);
+        by_name.entry(&identity.host_name).or_default().push(identity);
     }
     if by_name.len() == nodes.len() {
         return notes.pass(SUBJECT, format!("{} nodes, each with its own", nodes.len()));
@@ -166,10 +149,7 @@ fn identities(nodes: &[&NodeSummary], notes: &mut Notes) {
         let (difference, fix) = if first.same_machine(second) {
             let (a, b) = (first.shared_memory_mount, second.shared_memory_mount);
             let fix = "start the containers with `--ipc=host`, or give each its own host name";
-            (
-                format!("their /dev/shm mounts differ ({a:#x} and {b:#x})"),
-                fix,
-            )
+            (format!("their /dev/shm mounts differ ({a:#x} and {b:#x})"), fix)
         } else {
             let (a, b) = (&first.boot_id, &second.boot_id);
             let fix = "give each machine its own host name (for NCCL, NCCL_HOSTID does too)";

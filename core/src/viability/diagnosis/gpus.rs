@@ -62,10 +62,7 @@ fn acs(viability: &Viability, gpu: usize, route: &Route<'_>, notes: &mut Notes) 
         };
         notes.warn(&subject, evidence, fix);
     } else if let Some(unread) = bridges(None) {
-        let evidence = format!(
-            "unknown: only root can read the ACS bits of {}",
-            unread.join(", ")
-        );
+        let evidence = format!("unknown: only root can read the ACS bits of {}", unread.join(", "));
         let how = format!(
             "run this again as root, or `sudo lspci -vvv -s {} | grep ACSCtl`: ReqRedir+ or \
              CmpltRedir+ sends GPU traffic through the CPU",
@@ -80,15 +77,9 @@ fn acs(viability: &Viability, gpu: usize, route: &Route<'_>, notes: &mut Notes) 
 fn bar1(viability: &Viability, gpu: usize, facts: &GpuFacts, notes: &mut Notes) {
     let subject = format!("GPU {gpu} BAR1");
     let Some(total) = facts.bar1_bytes else {
-        return notes.unknown(
-            &subject,
-            "its size is unreadable",
-            "`nvidia-smi -q -d MEMORY`",
-        );
+        return notes.unknown(&subject, "its size is unreadable", "`nvidia-smi -q -d MEMORY`");
     };
-    let free = facts
-        .bar1_free_bytes
-        .map(|free| format!(" ({} free)", size(free)));
+    let free = facts.bar1_free_bytes.map(|free| format!(" ({} free)", size(free)));
     let seen = format!(
         "{}{} for {} of memory",
         size(total),
@@ -97,10 +88,8 @@ fn bar1(viability: &Viability, gpu: usize, facts: &GpuFacts, notes: &mut Notes) 
     );
     match viability.bar1_budget(gpu) {
         Some(budget) => {
-            let evidence = format!(
-                "{seen}, so NICs can register only about {} at once",
-                size(budget)
-            );
+            let evidence =
+                format!("{seen}, so NICs can register only about {} at once", size(budget));
             let fix = "register in pieces or stage through host memory; or enable Above 4G \
                        Decoding and Resizable BAR in the firmware settings, if the GPU has a larger BAR1";
             notes.warn(&subject, evidence, fix);
@@ -117,11 +106,7 @@ fn nvlinks(viability: &Viability, gpu: usize, facts: &GpuFacts, notes: &mut Note
         Some(links) => links,
         None if viability.gpus.len() == 1 => return,
         None => {
-            return notes.unknown(
-                &subject,
-                "its links are unreadable",
-                "`nvidia-smi nvlink -s`",
-            );
+            return notes.unknown(&subject, "its links are unreadable", "`nvidia-smi nvlink -s`");
         }
     };
     let evidence = format!("{} of {} links are up", count_up(facts), links.len());
@@ -132,11 +117,7 @@ fn nvlinks(viability: &Viability, gpu: usize, facts: &GpuFacts, notes: &mut Note
         let down: Vec<String> = down.map(|(link, _)| link.to_string()).collect();
         let fix = "look for Xid errors in `dmesg` and at `nvidia-smi nvlink -e`, check that \
                    nvidia-fabricmanager runs, then reset the GPU";
-        notes.warn(
-            &subject,
-            format!("{evidence}; down: {}", down.join(", ")),
-            fix,
-        );
+        notes.warn(&subject, format!("{evidence}; down: {}", down.join(", ")), fix);
     } else {
         notes.pass(&subject, evidence);
     }

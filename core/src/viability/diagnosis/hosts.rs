@@ -14,10 +14,7 @@ pub fn host_list<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
         let (stem, digits) =
             name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len());
         match digits.parse::<u32>() {
-            Ok(number) => families
-                .entry(stem)
-                .or_default()
-                .push((number.into(), digits)),
+            Ok(number) => families.entry(stem).or_default().push((number.into(), digits)),
             Err(_) => words.push(name.to_owned()),
         }
     }

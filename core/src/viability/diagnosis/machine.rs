@@ -81,9 +81,7 @@ fn iommu(viability: &Viability, notes: &mut Notes) {
     if facts.gpus.is_empty() {
         return;
     }
-    let modes = devices
-        .iter()
-        .map(|(pci, name)| (iommu_mode(pci), name.clone()));
+    let modes = devices.iter().map(|(pci, name)| (iommu_mode(pci), name.clone()));
     let seen = super::list_groups(&super::group(modes));
     let any = |mode| devices.iter().any(|(pci, _)| pci.iommu == mode);
     if any(Some(Iommu::Translated)) {

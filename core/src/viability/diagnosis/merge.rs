@@ -53,15 +53,9 @@ fn by_node(reports: impl IntoIterator<Item = NodeReport>) -> Vec<NodeReport> {
     let mut nodes: Vec<NodeReport> = Vec::new();
     let mut places = BTreeMap::new();
     for report in reports {
-        let Identity {
-            host_name,
-            boot_id,
-            shared_memory_mount,
-            ..
-        } = report.summary.identity.clone();
-        let place = places
-            .entry((host_name, boot_id, shared_memory_mount))
-            .or_insert(nodes.len());
+        let Identity { host_name, boot_id, shared_memory_mount, .. } =
+            report.summary.identity.clone();
+        let place = places.entry((host_name, boot_id, shared_memory_mount)).or_insert(nodes.len());
         let Some(node) = nodes.get_mut(*place) else {
             nodes.push(report);
             continue;
@@ -77,11 +71,7 @@ fn by_node(reports: impl IntoIterator<Item = NodeReport>) -> Vec<NodeReport> {
 }
 
 fn names(nodes: &[NodeReport], chosen: &[usize]) -> String {
-    host_list(
-        chosen
-            .iter()
-            .map(|&node| &*nodes[node].summary.identity.host_name),
-    )
+    host_list(chosen.iter().map(|&node| &*nodes[node].summary.identity.host_name))
 }
 
 /// One outcome of a check, and the nodes that had it.
@@ -111,11 +101,8 @@ fn merge(nodes: &[NodeReport], notes: &mut Notes) {
         let mut variants: Vec<Variant<'_>> = variants.into_values().collect();
         variants.sort_by_key(|(said, on)| (said.verdict, usize::MAX - on.len(), on[0]));
         let is_lone = |(said, on): &Variant<'_>| said.verdict == Verdict::Pass && on.len() == 1;
-        let lone: Vec<usize> = variants
-            .iter()
-            .filter(|it| is_lone(it))
-            .map(|(_, on)| on[0])
-            .collect();
+        let lone: Vec<usize> =
+            variants.iter().filter(|it| is_lone(it)).map(|(_, on)| on[0]).collect();
         let distinct: Vec<usize> = BTreeSet::from_iter(lone).into_iter().collect();
         let mut folded = false;
         for variant @ (said, on) in &variants {
@@ -133,12 +120,8 @@ fn merge(nodes: &[NodeReport], notes: &mut Notes) {
 fn traits(node: &NodeReport) -> BTreeSet<(&str, String)> {
     // Whether a GPU's link can be judged depends on its load, which makes no node odd.
     let outcomes = node.diagnoses.iter();
-    let outcomes = outcomes.map(|said| {
-        (
-            &*said.subject,
-            format!("{:?}", said.verdict.max(Verdict::Unknown)),
-        )
-    });
+    let outcomes =
+        outcomes.map(|said| (&*said.subject, format!("{:?}", said.verdict.max(Verdict::Unknown))));
     outcomes.chain(node.summary.traits()).collect()
 }
 
@@ -149,18 +132,10 @@ fn name_odd_nodes(nodes: &[NodeReport], notes: &mut Notes) {
     }
     let mut groups: Vec<_> = groups.into_iter().collect();
     let complaints = |node: usize| {
-        nodes[node]
-            .diagnoses
-            .iter()
-            .filter(|said| said.verdict >= Verdict::Warn)
-            .count()
+        nodes[node].diagnoses.iter().filter(|said| said.verdict >= Verdict::Warn).count()
     };
     groups.sort_by_key(|(_, members)| {
-        (
-            usize::MAX - members.len(),
-            complaints(members[0]),
-            members[0],
-        )
+        (usize::MAX - members.len(), complaints(members[0]), members[0])
     });
     let ((usual, members), odd) = groups.split_first().expect("there are several nodes");
     let usual_names = names(nodes, members);
@@ -168,15 +143,9 @@ fn name_odd_nodes(nodes: &[NodeReport], notes: &mut Notes) {
         return notes.pass("nodes", format!("{} alike: {usual_names}", members.len()));
     }
     let describe = |(own, members): &(BTreeSet<(&str, String)>, Vec<usize>)| {
-        let subjects: BTreeSet<&str> = own
-            .symmetric_difference(usual)
-            .map(|&(subject, _)| subject)
-            .collect();
-        format!(
-            "{} ({})",
-            names(nodes, members),
-            Vec::from_iter(subjects).join(", ")
-        )
+        let subjects: BTreeSet<&str> =
+            own.symmetric_difference(usual).map(|&(subject, _)| subject).collect();
+        format!("{} ({})", names(nodes, members), Vec::from_iter(subjects).join(", "))
     };
     let mut listed: Vec<String> = odd.iter().take(MAX_ODD_GROUPS).map(describe).collect();
     if odd.len() > MAX_ODD_GROUPS {

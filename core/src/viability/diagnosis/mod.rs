@@ -73,12 +73,7 @@ impl Notes {
     }
 
     fn unknown(&mut self, subject: &str, evidence: impl Into<String>, how_to_look: &str) {
-        self.add(
-            subject,
-            Verdict::Unknown,
-            evidence.into(),
-            Some(how_to_look),
-        );
+        self.add(subject, Verdict::Unknown, evidence.into(), Some(how_to_look));
     }
 
     fn warn(&mut self, subject: &str, evidence: impl Into<String>, fix: &str) {
@@ -90,12 +85,7 @@ impl Notes {
     }
 
     fn obstacle(&mut self, subject: &str, verdict: Verdict, obstacle: &Obstacle) {
-        self.add(
-            subject,
-            verdict,
-            obstacle.to_string(),
-            Some(&obstacle.fix()),
-        );
+        self.add(subject, verdict, obstacle.to_string(), Some(&obstacle.fix()));
     }
 
     /// An idle GPU lowers its link's speed to save power, but never its width.
@@ -158,11 +148,7 @@ fn list_groups<V: std::fmt::Display>(groups: &[(V, Vec<String>)]) -> String {
     const SHOWN: usize = 8;
     let line = |(value, names): &(V, Vec<String>)| match names.len() {
         ..=SHOWN => format!("{value} on {}", names.join(", ")),
-        all => format!(
-            "{value} on {} and {} more",
-            names[..SHOWN].join(", "),
-            all - SHOWN
-        ),
+        all => format!("{value} on {} and {} more", names[..SHOWN].join(", "), all - SHOWN),
     };
     groups.iter().map(line).collect::<Vec<_>>().join("; ")
 }

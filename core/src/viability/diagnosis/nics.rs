@@ -9,12 +9,8 @@ use crate::viability::{Obstacle, WorkingPort, pci};
 use crate::{Backend, Host, Verbs, nic};
 
 /// How other libraries on the machine are told which GID to use.
-const GID_VARIABLES: [&str; 4] = [
-    "NCCL_IB_GID_INDEX",
-    "UCX_IB_GID_INDEX",
-    "NVSHMEM_IB_GID_INDEX",
-    "MC_GID_INDEX",
-];
+const GID_VARIABLES: [&str; 4] =
+    ["NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX", "NVSHMEM_IB_GID_INDEX", "MC_GID_INDEX"];
 
 pub(super) fn diagnose<B: Backend>(viability: &Viability, backend: &B, notes: &mut Notes) {
     if viability.no_nics.is_some() {
@@ -58,10 +54,7 @@ fn severity(viability: &Viability, nic: Option<usize>, obstacle: &Obstacle) -> V
     };
     let is_port_fault = matches!(
         obstacle,
-        Obstacle::Port {
-            error: NicError::PortNotActive { .. } | NicError::Device(_),
-            ..
-        }
+        Obstacle::Port { error: NicError::PortNotActive { .. } | NicError::Device(_), .. }
     );
     let asked_for = viability.named.is_some();
     if viability.nic_for(None).is_err() || ((is_port_fault || asked_for) && nic.is_some_and(missed))
@@ -113,13 +106,7 @@ fn working_port<B: Backend>(
             && let Ok(entries) = verbs.query_gids(opened.device(), opened.port())
         {
             let table = GidTable(entries);
-            gids(
-                &name,
-                &table,
-                &viability.settings.nic,
-                backend.host(),
-                notes,
-            );
+            gids(&name, &table, &viability.settings.nic, backend.host(), notes);
         }
         let counters = verbs.port_counters(opened.device(), opened.port());
         cable_errors(&name, &counters.unwrap_or_default(), notes);
@@ -135,9 +122,7 @@ fn gids(name: &str, table: &GidTable, settings: &NicSettings, host: &impl Host, 
         let index: u8 = host.env(variable)?.trim().parse().ok()?;
         Some((variable, index))
     });
-    let from_settings = settings
-        .gid_index
-        .map(|index| ("the GID index setting", index));
+    let from_settings = settings.gid_index.map(|index| ("the GID index setting", index));
     let mut fine = true;
     for (source, index) in from_settings.into_iter().chain(from_variables) {
         let why = match table.choose(Some(index)).map(|entry| GidReach::of(&entry)) {
@@ -163,17 +148,11 @@ fn gids(name: &str, table: &GidTable, settings: &NicSettings, host: &impl Host, 
 }
 
 fn cable_errors(name: &str, counters: &[(String, u64)], notes: &mut Notes) {
-    const PHYSICAL: [&str; 4] = [
-        "symbol_error",
-        "link_error_recovery",
-        "local_link_integrity_errors",
-        "port_rcv_errors",
-    ];
+    const PHYSICAL: [&str; 4] =
+        ["symbol_error", "link_error_recovery", "local_link_integrity_errors", "port_rcv_errors"];
     let risen = counters.iter();
     let risen = risen.filter(|(counter, count)| *count > 0 && PHYSICAL.contains(&counter.as_str()));
-    let risen: Vec<String> = risen
-        .map(|(counter, n)| format!("{counter} is {n}"))
-        .collect();
+    let risen: Vec<String> = risen.map(|(counter, n)| format!("{counter} is {n}")).collect();
     if !risen.is_empty() {
         let fix = "if they rise under `gdrkit bench write-bw`, reseat or replace the cable";
         notes.warn(&format!("{name} errors"), risen.join(", "), fix);
@@ -197,11 +176,7 @@ fn agreement(viability: &Viability, notes: &mut Notes) {
     }
 
     let in_use = |(port, _): &(&WorkingPort, String)| port.info.link_layer == viability.link_layer;
-    let mtus = group(
-        ports()
-            .filter(in_use)
-            .map(|(port, name)| (port.info.mtu_bytes, name)),
-    );
+    let mtus = group(ports().filter(in_use).map(|(port, name)| (port.info.mtu_bytes, name)));
     if mtus.len() > 1 {
         notes.warn("MTU", mtu_evidence(&list_groups(&mtus)), MTU_FIX);
     }

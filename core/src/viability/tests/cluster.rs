@@ -16,9 +16,7 @@ fn node(index: usize) -> Machine {
 
 fn complaints(all: &[Diagnosis]) -> Vec<(&str, &str)> {
     let complaints = all.iter().filter(|said| said.verdict != Verdict::Pass);
-    complaints
-        .map(|said| (&*said.subject, &*said.evidence))
-        .collect()
+    complaints.map(|said| (&*said.subject, &*said.evidence)).collect()
 }
 
 #[rstest]
@@ -39,10 +37,7 @@ fn nodes_are_compared(#[case] edit: Edit, #[case] evidence: &str) {
     edit(&mut second);
     let all = diagnose_cluster([node(0).report(), second.report()]);
     let complaints = complaints(&all);
-    assert!(
-        complaints.iter().any(|(_, said)| said.contains(evidence)),
-        "{complaints:#?}"
-    );
+    assert!(complaints.iter().any(|(_, said)| said.contains(evidence)), "{complaints:#?}");
 }
 
 #[test]
@@ -56,10 +51,7 @@ fn equal_nodes_take_no_more_lines_than_two_even_with_addresses_of_their_own() {
         }
         machine.report()
     };
-    let (two, many) = (
-        diagnose_cluster((0..2).map(report)),
-        diagnose_cluster((0..32).map(report)),
-    );
+    let (two, many) = (diagnose_cluster((0..2).map(report)), diagnose_cluster((0..32).map(report)));
     assert_eq!((complaints(&two), complaints(&many)), (vec![], vec![]));
     assert!(many.len() <= two.len());
     assert_eq!(many.last().unwrap().evidence, "32 alike: n[0-31]");
@@ -75,14 +67,8 @@ fn the_odd_nodes_are_named_with_what_differs() {
     let [link, bar1, odd] = complaints(&all)[..] else {
         panic!("{all:#?}");
     };
-    assert!(
-        link.1.starts_with("n0: ") && bar1.1.starts_with("n[5-6]: "),
-        "{link:?} {bar1:?}"
-    );
-    assert_eq!(
-        odd.1,
-        "unlike n[1-4,7]: n[5-6] (GPU 0 BAR1); n0 (mlx5_1 PCIe link)"
-    );
+    assert!(link.1.starts_with("n0: ") && bar1.1.starts_with("n[5-6]: "), "{link:?} {bar1:?}");
+    assert_eq!(odd.1, "unlike n[1-4,7]: n[5-6] (GPU 0 BAR1); n0 (mlx5_1 PCIe link)");
 }
 
 #[test]
@@ -98,10 +84,7 @@ fn expand(list: &str) -> Vec<String> {
     };
     let names = |range: &str| {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let (numbers, width) = (
-            first.parse::<u32>().unwrap()..=last.parse().unwrap(),
-            first.len(),
-        );
+        let (numbers, width) = (first.parse::<u32>().unwrap()..=last.parse().unwrap(), first.len());
         numbers.map(move |number| format!("{stem}{number:0width$}"))
     };
     ranges.split(',').flat_map(names).collect()

@@ -47,15 +47,8 @@ pub fn gid(index: u8, kind: GidKind, address: &str) -> GidEntry {
 }
 
 fn pci(switch: usize, slot: usize) -> PciFacts {
-    let link = Some(PcieLink {
-        gt_per_s: 32.0,
-        lanes: 16,
-    });
-    let bridge = |bus_id| BridgeFacts {
-        bus_id,
-        acs_redirect: Some(false),
-        acs_control: Some(0),
-    };
+    let link = Some(PcieLink { gt_per_s: 32.0, lanes: 16 });
+    let bridge = |bus_id| BridgeFacts { bus_id, acs_redirect: Some(false), acs_control: Some(0) };
     PciFacts {
         bus_id: format!("0000:{switch}{}:00.0", slot + 3),
         link,
@@ -109,10 +102,7 @@ impl Machine {
             cuda: None,
             verbs: None,
             gpus: (0..2)
-                .map(|index| GpuInfo {
-                    bus_id: pci(index + 1, 0).bus_id,
-                    ..gpu.clone()
-                })
+                .map(|index| GpuInfo { bus_id: pci(index + 1, 0).bus_id, ..gpu.clone() })
                 .collect(),
             ports: vec![port; 2],
             facts: MachineFacts {
@@ -154,10 +144,8 @@ impl Machine {
         let (mut host, mut gpu, mut verbs) = (MockHost::new(), MockGpu::new(), MockVerbs::new());
         let topology = Arc::new(Topology::parse(TOPOLOGY).unwrap());
         host.expect_topology().return_const(Ok(topology));
-        host.expect_facts()
-            .return_const(Arc::new(self.facts.clone()));
-        host.expect_random()
-            .return_const(u64::from(self.ports[0].info.lid) << 20);
+        host.expect_facts().return_const(Arc::new(self.facts.clone()));
+        host.expect_random().return_const(u64::from(self.ports[0].info.lid) << 20);
         host.expect_identity().return_const(self.identity.clone());
         let env = self.env.clone();
         host.expect_env().returning(move |name| {
@@ -171,9 +159,7 @@ impl Machine {
         });
 
         let listed = self.facts.nics.iter().zip(&self.ports);
-        let listed = listed
-            .filter(|(_, port)| port.listed)
-            .map(|(nic, _)| nic.name.clone());
+        let listed = listed.filter(|(_, port)| port.listed).map(|(nic, _)| nic.name.clone());
         verbs.expect_device_names().return_const(match self.verbs {
             Some(cause) => Err(DeviceError::new("ibv_get_device_list", cause)),
             None => Ok(listed.collect()),
@@ -183,24 +169,12 @@ impl Machine {
             let opens = port.listed && nic.device_node_state == DeviceNodeState::Usable;
             let opened = opens.then_some(handle);
             let opened = opened.ok_or_else(|| DeviceError::new("ibv_open_device", Errno::ENOENT));
-            verbs
-                .expect_open()
-                .withf(move |asked| asked == name)
-                .return_const(opened);
+            verbs.expect_open().withf(move |asked| asked == name).return_const(opened);
             let this_port = move |device: &u64, _: &u8| *device == handle;
-            verbs
-                .expect_query_port()
-                .withf(this_port)
-                .return_const(Ok(port.info));
-            verbs
-                .expect_query_gids()
-                .withf(this_port)
-                .return_const(Ok(port.gids.clone()));
+            verbs.expect_query_port().withf(this_port).return_const(Ok(port.info));
+            verbs.expect_query_gids().withf(this_port).return_const(Ok(port.gids.clone()));
             let this_domain = move |domain: &u64| *domain == handle;
-            verbs
-                .expect_supports_dmabuf()
-                .withf(this_domain)
-                .return_const(port.dmabuf);
+            verbs.expect_supports_dmabuf().withf(this_domain).return_const(port.dmabuf);
         }
         verbs.expect_query_device().return_const(Ok(DeviceInfo {
             ports: 1,

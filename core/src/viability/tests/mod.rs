@@ -21,10 +21,7 @@ fn nics(viability: &Viability) -> [Option<&str>; 2] {
 
 fn no_registration(machine: &mut Machine) {
     machine.facts.peer_memory_module = None;
-    machine
-        .ports
-        .iter_mut()
-        .for_each(|port| port.dmabuf = false);
+    machine.ports.iter_mut().for_each(|port| port.dmabuf = false);
 }
 
 fn acs_at_first_switch(machine: &mut Machine) {
@@ -39,10 +36,7 @@ fn no_device_nodes(machine: &mut Machine) {
 }
 
 fn no_providers(machine: &mut Machine) {
-    machine
-        .ports
-        .iter_mut()
-        .for_each(|port| port.listed = false);
+    machine.ports.iter_mut().for_each(|port| port.listed = false);
 }
 
 #[test]
@@ -51,12 +45,7 @@ fn a_healthy_machine_gives_each_gpu_its_nearest_nic() {
     let viability = machine.check();
     let route = viability.gdr(1).unwrap();
     assert_eq!(
-        (
-            route.name,
-            route.path,
-            route.registration,
-            route.bar1_budget
-        ),
+        (route.name, route.path, route.registration, route.bar1_budget),
         ("mlx5_1", PathType::Pix, GpuRoute::DmaBuf, None)
     );
     assert_eq!(viability.rails(1), [route]);
@@ -71,11 +60,7 @@ fn a_healthy_machine_gives_each_gpu_its_nearest_nic() {
 #[case::no_feature(|m: &mut Machine| m.verbs = Some(Missing::RdmaFeature.into()), "`rdma` feature", "--features rdma")]
 #[case::no_uverbs(|m: &mut Machine| m.verbs = Some(Errno::ENOSYS.into()), "ENOSYS", "modprobe ib_uverbs")]
 #[case::no_nic(|m: &mut Machine| m.facts.nics.clear(), "neither the kernel nor", "lspci")]
-#[case::e01(
-    no_registration,
-    "no peer-memory module is loaded, and mlx5_0",
-    "nvidia-peermem"
-)]
+#[case::e01(no_registration, "no peer-memory module is loaded, and mlx5_0", "nvidia-peermem")]
 #[case::e03(
     acs_at_first_switch,
     "0000:12:01.0 (ACSCtl: SrcValid+ TransBlk- ReqRedir+",
@@ -145,10 +130,7 @@ fn a_bad_override_is_an_error(#[case] names: &[&str]) {
 
 #[test]
 fn host_memory_needs_no_gdr_and_no_gpu() {
-    assert_eq!(
-        Machine::with(no_registration).check().nic_for(Some(1)),
-        Ok(1)
-    );
+    assert_eq!(Machine::with(no_registration).check().nic_for(Some(1)), Ok(1));
     let no_gpu = Machine::with(|m| {
         m.cuda = Some(Missing::CudaLibrary.into());
         m.ports[0].info.rate_mbps = 100_000;
@@ -178,18 +160,8 @@ fn link_local_gid(machine: &mut Machine) {
 #[case::e02(|m: &mut Machine| m.facts.memlock = Memlock::Bytes(8 << 20), Verdict::Fail, "may lock 8 MiB", "memlock=-1")]
 #[case::e03_without_root(|m: &mut Machine| m.nic_pci(0).bridges[2].acs_redirect = None, Verdict::Unknown, "0000:12:01.0", "sudo lspci")]
 #[case::e04(|m: &mut Machine| m.nic_pci(0).iommu = Some(Iommu::Translated), Verdict::Warn, "translated on mlx5_0", "iommu=pt")]
-#[case::e04_in_a_guest(
-    in_a_virtual_machine,
-    Verdict::Warn,
-    "translated on mlx5_0",
-    "leave it on"
-)]
-#[case::e05(
-    link_local_gid,
-    Verdict::Fail,
-    "entry 1, which is link-local",
-    "GID index 3"
-)]
+#[case::e04_in_a_guest(in_a_virtual_machine, Verdict::Warn, "translated on mlx5_0", "leave it on")]
+#[case::e05(link_local_gid, Verdict::Fail, "entry 1, which is link-local", "GID index 3")]
 #[case::e06(|m: &mut Machine| m.ports[1].info.mtu_bytes = 1024, Verdict::Warn, "4096 on mlx5_0; 1024 on mlx5_1", "one MTU")]
 #[case::e07(|m: &mut Machine| m.facts.gpus[1].bar1_bytes = Some(256 << 20), Verdict::Warn, "256 MiB for 16 GiB", "in pieces")]
 #[case::e08(|m: &mut Machine| m.make_roce(0), Verdict::Warn, "Ethernet on mlx5_0; InfiniBand on mlx5_1", "one kind")]

@@ -43,19 +43,16 @@ impl<B: Backend> Arena<B> {
         let home = Arc::clone(&self.home);
         let remap = home.backing.pages().is_some_and(|pages| {
             let has_free_page = self.free_pages(pages) > 0;
-            let mut worthwhile = || {
-                self.remapping
-                    .is_worthwhile(live_bytes, want.size, pages.count())
-            };
+            let mut worthwhile =
+                || self.remapping.is_worthwhile(live_bytes, want.size, pages.count());
             has_free_page && (utmost || config.remap && worthwhile())
         });
         if remap && config.wait == Wait::BeforeGrowing {
             self.settle(true)?;
         }
         let pool = self.pool_of(want.stream);
-        let Some(spot) = self
-            .find(want.size, pool)
-            .or_else(|| self.heap.find_anywhere(want.size, pool))
+        let Some(spot) =
+            self.find(want.size, pool).or_else(|| self.heap.find_anywhere(want.size, pool))
         else {
             return Ok(None);
         };
@@ -80,9 +77,7 @@ impl<B: Backend> Arena<B> {
     /// How many mapped pages hold no block.
     fn free_pages(&self, pages: &Pages<B>) -> u64 {
         let holes = self.heap.all_holes(pages.page_bytes());
-        holes
-            .map(|hole| pages.present(pages.within(self.heap.range(hole))))
-            .sum()
+        holes.map(|hole| pages.present(pages.within(self.heap.range(hole)))).sum()
     }
 
     /// Releases up to `most` pages that no block or stream is on, and counts them. It starts with the
@@ -98,9 +93,8 @@ impl<B: Backend> Arena<B> {
             return Ok(0);
         };
         let holes = self.heap.holes(IDLE, pages.page_bytes());
-        let holes: Vec<Range<u64>> = holes
-            .map(|hole| pages.within(self.heap.range(hole)))
-            .collect();
+        let holes: Vec<Range<u64>> =
+            holes.map(|hole| pages.within(self.heap.range(hole))).collect();
         let mut released = 0;
         self.solid_bytes = 0;
         for hole in holes.into_iter().rev() {
@@ -131,16 +125,13 @@ impl<B: Backend> Arena<B> {
     /// Releases idle pages and their registrations, down to `floor_bytes`.
     #[track_caller]
     pub fn trim(&mut self, floor_bytes: u64) -> Result<()> {
-        self.release_idle(self.pages_above(floor_bytes), true, |_| false)
-            .map(drop)
+        self.release_idle(self.pages_above(floor_bytes), true, |_| false).map(drop)
     }
 
     fn pages_above(&self, floor_bytes: u64) -> u64 {
         let pages = self.home.backing.pages();
         pages.map_or(0, |pages| {
-            pages
-                .count()
-                .saturating_sub(floor_bytes.div_ceil(pages.page_bytes()))
+            pages.count().saturating_sub(floor_bytes.div_ceil(pages.page_bytes()))
         })
     }
 

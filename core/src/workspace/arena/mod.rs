@@ -78,11 +78,7 @@ impl<B: Backend> Arena<B> {
         {
             let (node, span) = (
                 slot.lease().key,
-                Ptr {
-                    address: slot.span().address(),
-                    ..self.base
-                }
-                .span(want.len),
+                Ptr { address: slot.span().address(), ..self.base }.span(want.len),
             );
             let after = slot.uses().pop();
             return Some(slot.grant(
@@ -96,11 +92,7 @@ impl<B: Backend> Arena<B> {
         let spot = self.find(want.size, self.pool_of(want.stream))?;
         let backed = spot.offset + want.size <= self.solid_bytes
             || self.home.backing.pages()?.back(spot.offset, want.size);
-        if backed {
-            Some(self.hand_out(shared, spot, want))
-        } else {
-            None
-        }
+        if backed { Some(self.hand_out(shared, spot, want)) } else { None }
     }
 
     #[inline(always)]
@@ -120,18 +112,8 @@ impl<B: Backend> Arena<B> {
         let serial = self.steps.note_alloc(node, want.size);
         self.reach = self.reach.max(spot.offset + want.size);
         let slot = self.spare.pop().unwrap_or_else(|| Slot::new(&self.home));
-        let after = if pending.pool == IDLE {
-            None
-        } else {
-            self.fence_of(pending)
-        };
-        slot.grant(
-            shared,
-            self.base.offset(spot.offset).span(want.len),
-            node,
-            serial,
-            after,
-        )
+        let after = if pending.pool == IDLE { None } else { self.fence_of(pending) };
+        slot.grant(shared, self.base.offset(spot.offset).span(want.len), node, serial, after)
     }
 
     /// Serves a request at the lowest free offset from `from` on, and says which that is.
@@ -142,14 +124,10 @@ impl<B: Backend> Arena<B> {
         want: &Want<'_, B>,
         from: u64,
     ) -> Result<Option<(u64, Grant<B>)>, MemoryError> {
-        let mut spot = self
-            .heap
-            .next_fit(from, want.size, self.pool_of(want.stream));
+        let mut spot = self.heap.next_fit(from, want.size, self.pool_of(want.stream));
         if spot.is_none_or(|spot| spot.offset > from) && self.is_busy() {
             self.settle(false)?;
-            spot = self
-                .heap
-                .next_fit(from, want.size, self.pool_of(want.stream));
+            spot = self.heap.next_fit(from, want.size, self.pool_of(want.stream));
         }
         let Some(spot) = spot else { return Ok(None) };
         Ok(Some((spot.offset, self.hand_out(shared, spot, want))))
@@ -184,10 +162,8 @@ impl<B: Backend> Arena<B> {
     /// Frees a block that has ended, and that at most one stream has work on.
     #[inline(always)]
     fn give_to_heap(&mut self, mut slot: Slot<B>) {
-        let pending = slot
-            .uses()
-            .pop()
-            .map_or(Pending::default(), |fence| self.pending_until(fence));
+        let pending =
+            slot.uses().pop().map_or(Pending::default(), |fence| self.pending_until(fence));
         self.heap.free(slot.lease().key, pending);
         self.spare.push(slot);
     }
@@ -201,9 +177,7 @@ impl<B: Backend> Arena<B> {
     /// The bytes that have memory.
     pub fn capacity(&self) -> u64 {
         let pages = self.home.backing.pages();
-        pages.map_or(self.heap.capacity(), |pages| {
-            pages.count() * pages.page_bytes()
-        })
+        pages.map_or(self.heap.capacity(), |pages| pages.count() * pages.page_bytes())
     }
 
     pub fn is_paged(&self) -> bool {
@@ -212,10 +186,7 @@ impl<B: Backend> Arena<B> {
 
     /// The end of the highest block.
     pub fn top(&self) -> u64 {
-        self.heap
-            .blocks()
-            .next()
-            .map_or(0, |block| self.heap.range(block).end)
+        self.heap.blocks().next().map_or(0, |block| self.heap.range(block).end)
     }
 
     pub fn largest_free(&self) -> u64 {

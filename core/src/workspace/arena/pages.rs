@@ -61,19 +61,12 @@ impl<B: Backend> Pages<B> {
     pub fn reserve(shared: &Shared<B>, gpu: usize, config: &Config) -> Result<Option<Self>> {
         let backend = shared.backend.clone();
         let total_bytes = backend.gpu().memory_use(gpu)?.total_bytes;
-        let page_bytes = backend
-            .gpu()
-            .devices()?
-            .get(gpu)
-            .map_or(0, |info| info.granularity_bytes);
+        let page_bytes = backend.gpu().devices()?.get(gpu).map_or(0, |info| info.granularity_bytes);
         if !page_bytes.is_power_of_two() || page_bytes > config.ceiling() {
             return Ok(None);
         }
         let count = ADDRESSES_PER_BYTE * total_bytes.div_ceil(page_bytes);
-        let table = Table {
-            physical: BTreeMap::new(),
-            windows: BTreeMap::new(),
-        };
+        let table = Table { physical: BTreeMap::new(), windows: BTreeMap::new() };
         Ok(Some(Self {
             gpu,
             span: backend.gpu().reserve(count * page_bytes)?,
@@ -117,10 +110,7 @@ impl<B: Backend> Pages<B> {
     }
 
     fn span_of(&self, pages: &Range<u64>) -> Span {
-        self.span.slice(
-            pages.start << self.shift,
-            (pages.end - pages.start) << self.shift,
-        )
+        self.span.slice(pages.start << self.shift, (pages.end - pages.start) << self.shift)
     }
 
     /// Whether all of `size` bytes at `offset`, at least one, have memory.
@@ -145,8 +135,7 @@ impl<B: Backend> Pages<B> {
             .iter()
             .map(|word| u64::from(word.load(Ordering::Acquire).trailing_ones()))
             .zip(0..);
-        ones.find(|&(ones, _)| ones < 64)
-            .map_or(0, |(ones, word)| (64 * word + ones) << self.shift)
+        ones.find(|&(ones, _)| ones < 64).map_or(0, |(ones, word)| (64 * word + ones) << self.shift)
     }
 
     fn is_mapped(&self, page: u64) -> bool {
@@ -164,10 +153,7 @@ impl<B: Backend> Pages<B> {
     /// The longest run of the bytes that has memory.
     pub fn longest_backed(&self, bytes: Range<u64>) -> u64 {
         let table = self.table.lock();
-        let mapped = table
-            .physical
-            .range(self.under(bytes.clone()))
-            .map(|(&page, _)| page);
+        let mapped = table.physical.range(self.under(bytes.clone())).map(|(&page, _)| page);
         let clipped = |run: Range<u64>| {
             (run.end << self.shift).min(bytes.end) - (run.start << self.shift).max(bytes.start)
         };
@@ -187,9 +173,7 @@ impl<B: Backend> Pages<B> {
             return Ok(false);
         }
         let gpu = self.backend.gpu();
-        let created = missing
-            .iter()
-            .map(|_| gpu.create_physical(self.gpu, self.page_bytes()));
+        let created = missing.iter().map(|_| gpu.create_physical(self.gpu, self.page_bytes()));
         let Some(created) = unless_exhausted(created.collect::<crate::backend::Result<Vec<_>>>())?
         else {
             return Ok(false);
@@ -249,10 +233,7 @@ impl<B: Backend> Pages<B> {
     pub unsafe fn close_windows(&self, pages: Range<u64>) {
         let inside =
             |&start: &u64, window: &mut Window<B>| pages.start <= start && window.end <= pages.end;
-        self.table
-            .lock()
-            .windows
-            .retain(|start, window| !inside(start, window));
+        self.table.lock().windows.retain(|start, window| !inside(start, window));
     }
 
     /// # Safety
@@ -278,26 +259,14 @@ impl<B: Backend> Pages<B> {
         let mut table = self.table.lock();
         if table.window_at(page).is_none() {
             let Range { start, end } = self.new_window(&mut table, page)?;
-            table.windows.insert(
-                start,
-                Window {
-                    end,
-                    registrations: Registrations::default(),
-                },
-            );
+            table.windows.insert(start, Window { end, registrations: Registrations::default() });
         }
         let (start, window) = table.window_at(page).expect("the page has a window");
         let whole = self.span_of(&(start..window.end));
         // SAFETY: a window's pages stay mapped until it is dropped.
-        let keys = unsafe {
-            window
-                .registrations
-                .keys(nic, access, whole, MemoryKind::Gpu(self.gpu))
-        }?;
-        Ok(Piece {
-            span: span.slice(0, span.len.min(whole.end() - span.address())),
-            keys,
-        })
+        let keys =
+            unsafe { window.registrations.keys(nic, access, whole, MemoryKind::Gpu(self.gpu)) }?;
+        Ok(Piece { span: span.slice(0, span.len.min(whole.end() - span.address())), keys })
     }
 
     /// Only mapped memory can be registered (G2). So the window is filled, or blocks that are
@@ -306,16 +275,9 @@ impl<B: Backend> Pages<B> {
     fn new_window(&self, table: &mut Table<B>, page: u64) -> Result<Range<u64>> {
         let first = page - page % self.window_pages;
         let last = (first + self.window_pages).min(self.span.len >> self.shift);
-        let start = table
-            .windows
-            .range(first..page)
-            .next_back()
-            .map_or(first, |(_, window)| window.end);
-        let end = table
-            .windows
-            .range(page..last)
-            .next()
-            .map_or(last, |(&start, _)| start);
+        let start =
+            table.windows.range(first..page).next_back().map_or(first, |(_, window)| window.end);
+        let end = table.windows.range(page..last).next().map_or(last, |(&start, _)| start);
         self.map_in(table, start..end)?;
         let absent = |page: &u64| !self.is_mapped(*page);
         Ok((start..page).rfind(absent).map_or(start, |gap| gap + 1)

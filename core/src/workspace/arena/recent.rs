@@ -28,15 +28,8 @@ struct Stack<B: Backend> {
 
 impl<B: Backend> Recent<B> {
     pub fn new() -> Self {
-        let stacks = Box::new(std::array::from_fn(|_| Stack {
-            size: 0,
-            slots: Vec::new(),
-        }));
-        Self {
-            stacks,
-            in_use: Vec::new(),
-            frees_to_wait: 0,
-        }
+        let stacks = Box::new(std::array::from_fn(|_| Stack { size: 0, slots: Vec::new() }));
+        Self { stacks, in_use: Vec::new(), frees_to_wait: 0 }
     }
 
     pub fn note_shortage(&mut self) {
@@ -69,10 +62,7 @@ impl<B: Backend> Recent<B> {
         size: u64,
         will_do: impl FnOnce(&mut Slot<B>) -> bool,
     ) -> Option<Slot<B>> {
-        let stack = self
-            .stacks
-            .get_mut(class_of(size))
-            .filter(|stack| stack.size == size)?;
+        let stack = self.stacks.get_mut(class_of(size)).filter(|stack| stack.size == size)?;
         stack.slots.pop_if(will_do)
     }
 

@@ -22,22 +22,15 @@ pub(super) struct Tenant<B: Backend> {
 impl<B: Backend> Arena<B> {
     #[inline]
     pub(super) fn pool_of(&self, stream: Option<&Stream<B>>) -> Pool {
-        stream
-            .and_then(|stream| self.find_pool(stream.timeline()))
-            .unwrap_or(IDLE)
+        stream.and_then(|stream| self.find_pool(stream.timeline())).unwrap_or(IDLE)
     }
 
     #[inline]
     fn find_pool(&self, timeline: &Arc<Timeline<B>>) -> Option<Pool> {
         let is_its = |tenant: &Option<Tenant<B>>| {
-            tenant
-                .as_ref()
-                .is_some_and(|tenant| Arc::ptr_eq(&tenant.timeline, timeline))
+            tenant.as_ref().is_some_and(|tenant| Arc::ptr_eq(&tenant.timeline, timeline))
         };
-        self.tenants
-            .iter()
-            .position(is_its)
-            .map(|index| index as Pool + 1)
+        self.tenants.iter().position(is_its).map(|index| index as Pool + 1)
     }
 
     fn add_pool(&mut self, timeline: &Arc<Timeline<B>>) -> Pool {
@@ -45,50 +38,33 @@ impl<B: Backend> Arena<B> {
             // A program that keeps making streams must not keep making pools. A failed GPU shows later.
             drop(self.settle_pools(false));
         }
-        let index = self
-            .tenants
-            .iter()
-            .position(Option::is_none)
-            .unwrap_or_else(|| {
-                self.tenants.push(None);
-                usize::from(self.heap.add_pool()) - 1
-            });
-        self.tenants[index] = Some(Tenant {
-            timeline: Arc::clone(timeline),
-            last: 0,
-            asked: 0,
+        let index = self.tenants.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.tenants.push(None);
+            usize::from(self.heap.add_pool()) - 1
         });
+        self.tenants[index] = Some(Tenant { timeline: Arc::clone(timeline), last: 0, asked: 0 });
         index as Pool + 1
     }
 
     fn tenant(&mut self, pool: Pool) -> &mut Tenant<B> {
-        self.tenants[usize::from(pool) - 1]
-            .as_mut()
-            .expect("a pool with holes has a stream")
+        self.tenants[usize::from(pool) - 1].as_mut().expect("a pool with holes has a stream")
     }
 
     /// The work on a hole, for the CPU, NICs and other streams to wait for.
     #[inline(never)]
     pub(super) fn fence_of(&mut self, pending: Pending) -> Option<Fence<B>> {
         let (timeline, ticket) = (&self.tenant(pending.pool).timeline, pending.ticket);
-        (!timeline.has_passed(ticket)).then(|| Fence {
-            timeline: Arc::clone(timeline),
-            ticket,
-        })
+        (!timeline.has_passed(ticket)).then(|| Fence { timeline: Arc::clone(timeline), ticket })
     }
 
     /// How the heap is told of work on a block.
     #[inline(never)]
     pub(super) fn pending_until(&mut self, fence: Fence<B>) -> Pending {
-        let pool = self
-            .find_pool(&fence.timeline)
-            .unwrap_or_else(|| self.add_pool(&fence.timeline));
+        let pool =
+            self.find_pool(&fence.timeline).unwrap_or_else(|| self.add_pool(&fence.timeline));
         let tenant = self.tenant(pool);
         tenant.last = tenant.last.max(fence.ticket);
-        Pending {
-            pool,
-            ticket: fence.ticket,
-        }
+        Pending { pool, ticket: fence.ticket }
     }
 
     /// Whether any free memory is waiting for a stream.
@@ -155,9 +131,5 @@ fn advance<B: Backend>(
     ticket: u64,
     wait: bool,
 ) -> Result<bool, MemoryError> {
-    Ok(if wait {
-        timeline.wait(ticket).map(|()| true)
-    } else {
-        timeline.poll(ticket)
-    }?)
+    Ok(if wait { timeline.wait(ticket).map(|()| true) } else { timeline.poll(ticket) }?)
 }

@@ -25,11 +25,7 @@ pub(super) struct Bins {
 
 impl Bins {
     pub fn new() -> Self {
-        Self {
-            summary: 0,
-            words: [0; WORDS],
-            heads: [NONE; CLASSES],
-        }
+        Self { summary: 0, words: [0; WORDS], heads: [NONE; CLASSES] }
     }
 
     #[inline(always)]

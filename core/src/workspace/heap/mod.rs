@@ -93,15 +93,8 @@ pub(super) struct Heap {
 impl Heap {
     /// An empty range of `capacity` bytes, which is less than [`MAX_BYTES`].
     pub fn new(capacity: u64) -> Self {
-        let head = Node {
-            pool: USED,
-            after: TAIL,
-            ..Node::default()
-        };
-        let tail = Node {
-            size: capacity,
-            ..Node::default()
-        };
+        let head = Node { pool: USED, after: TAIL, ..Node::default() };
+        let tail = Node { size: capacity, ..Node::default() };
         Self {
             nodes: vec![head, tail],
             spare: NONE,
@@ -138,9 +131,7 @@ impl Heap {
     /// Whether any hole belongs to `pool`.
     pub fn has_holes(&self, pool: Pool) -> bool {
         !self.pools[usize::from(pool)].is_empty()
-            || [TAIL, self.loose]
-                .map(|hole| self.node(hole).pool)
-                .contains(&pool)
+            || [TAIL, self.loose].map(|hole| self.node(hole).pool).contains(&pool)
     }
 
     pub fn capacity(&self) -> u64 {
@@ -172,10 +163,7 @@ impl Heap {
             }
             hole = TAIL;
         }
-        Some(Spot {
-            hole,
-            offset: self.node(hole).offset,
-        })
+        Some(Spot { hole, offset: self.node(hole).offset })
     }
 
     #[inline(always)]
@@ -199,10 +187,7 @@ impl Heap {
         }
         self.find(size, pool).or_else(|| {
             let mut holes = self.holes(pool, size).chain(self.holes(IDLE, size));
-            holes.next().map(|hole| Spot {
-                hole,
-                offset: self.node(hole).offset,
-            })
+            holes.next().map(|hole| Spot { hole, offset: self.node(hole).offset })
         })
     }
 
@@ -221,10 +206,7 @@ impl Heap {
     #[inline(always)]
     pub fn find_at(&self, start: NodeId, offset: u64, size: u64, pool: Pool) -> Option<Spot> {
         let mut hole = start;
-        let mut node = self
-            .nodes
-            .get(start as usize)
-            .filter(|node| node.pool != SPARE)?;
+        let mut node = self.nodes.get(start as usize).filter(|node| node.pool != SPARE)?;
         while node.end() <= offset && hole != TAIL {
             hole = node.after;
             node = self.node(hole);
@@ -256,13 +238,7 @@ impl Heap {
     #[inline(always)]
     pub fn take(&mut self, spot: Spot, size: u64) -> (NodeId, Pending) {
         let Spot { hole, offset } = spot;
-        let Node {
-            pool,
-            ticket,
-            offset: start,
-            size: room,
-            ..
-        } = *self.node(hole);
+        let Node { pool, ticket, offset: start, size: room, .. } = *self.node(hole);
         if hole != TAIL {
             self.unbin(hole);
         }
@@ -284,17 +260,8 @@ impl Heap {
     /// Frees a block, and merges it with the holes beside it.
     #[inline(always)]
     pub fn free(&mut self, id: NodeId, pending: Pending) {
-        let Pending {
-            mut pool,
-            mut ticket,
-        } = pending;
-        let Node {
-            mut offset,
-            size,
-            mut before,
-            mut after,
-            ..
-        } = *self.node(id);
+        let Pending { mut pool, mut ticket } = pending;
+        let Node { mut offset, size, mut before, mut after, .. } = *self.node(id);
         let mut end = offset + size;
         let left = *self.node(before);
         if left.joins(pool) {
@@ -334,10 +301,8 @@ impl Heap {
     /// Makes the holes of `pool` idle whose tickets are at most `passed`.
     pub fn settle(&mut self, pool: Pool, passed: u64) {
         let is_due = |node: &Node| node.pool == pool && node.ticket <= passed;
-        let due: Vec<NodeId> = self
-            .holes(pool, 1)
-            .filter(|&hole| is_due(self.node(hole)))
-            .collect();
+        let due: Vec<NodeId> =
+            self.holes(pool, 1).filter(|&hole| is_due(self.node(hole))).collect();
         // As blocks, they cannot be merged into a busy neighbour of their own pool before their turn.
         for &hole in &due {
             if hole == TAIL {
@@ -361,13 +326,9 @@ impl Heap {
             std::iter::successors(Some(bins.head(class)), |&hole| Some(self.node(hole).next))
                 .take_while(|&hole| hole != NONE)
         };
-        let others = [self.loose, TAIL]
-            .into_iter()
-            .filter(move |&hole| self.node(hole).pool == pool);
-        classes
-            .flat_map(of_class)
-            .chain(others)
-            .filter(move |&hole| self.node(hole).size >= least)
+        let others =
+            [self.loose, TAIL].into_iter().filter(move |&hole| self.node(hole).pool == pool);
+        classes.flat_map(of_class).chain(others).filter(move |&hole| self.node(hole).size >= least)
     }
 
     /// The same for every pool.
@@ -391,13 +352,7 @@ impl Heap {
         let front = self.spare;
         self.spare = self.node(front).next;
         let rest = self.node_mut(hole);
-        let Node {
-            offset,
-            ticket,
-            before,
-            pool,
-            ..
-        } = *rest;
+        let Node { offset, ticket, before, pool, .. } = *rest;
         (rest.offset, rest.size, rest.before) = (offset + size, rest.size - size, front);
         let node = self.node_mut(front);
         (node.offset, node.size, node.pool, node.ticket) = (offset, size, pool, ticket);
@@ -438,13 +393,7 @@ impl Heap {
             self.loose = NONE;
             return;
         }
-        let Node {
-            previous,
-            next,
-            class,
-            pool,
-            ..
-        } = *self.node(hole);
+        let Node { previous, next, class, pool, .. } = *self.node(hole);
         self.node_mut(next).previous = previous;
         if previous == NONE {
             self.pools[usize::from(pool)].pop(class.into(), next);

@@ -6,19 +6,9 @@ const CAPACITY: u64 = 2000;
 
 #[derive(Clone, Debug)]
 enum Action {
-    Alloc {
-        size: u64,
-        pool: Pool,
-        from: Option<u64>,
-    },
-    Free {
-        index: prop::sample::Index,
-        pool: Pool,
-    },
-    Settle {
-        pool: Pool,
-        behind: u64,
-    },
+    Alloc { size: u64, pool: Pool, from: Option<u64> },
+    Free { index: prop::sample::Index, pool: Pool },
+    Settle { pool: Pool, behind: u64 },
 }
 
 fn action() -> impl Strategy<Value = Action> {

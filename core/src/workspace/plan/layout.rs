@@ -56,33 +56,25 @@ impl Plan {
             _ => Role::Above,
         };
         let roles: Vec<Role> = (0..length).map(role).collect();
-        let mut problem = Problem {
-            page_bytes,
-            ..Problem::default()
-        };
+        let mut problem = Problem { page_bytes, ..Problem::default() };
         let (mut carried, mut passing) = (FxHashSet::default(), FxHashSet::default());
         for ((life, role), time) in step.iter().zip(&roles).zip(0..) {
             match *role {
-                Role::Packed(freed) => problem.items.push(Item {
-                    size: life.size,
-                    times: time..freed,
-                }),
+                Role::Packed(freed) => {
+                    problem.items.push(Item { size: life.size, times: time..freed })
+                }
                 Role::Carried(freed) => {
                     carried.insert(life.node);
                     let parts = [0..freed, time..length];
-                    problem.placed.extend(parts.map(|times| Placed {
-                        bytes: heap.range(life.node),
-                        times,
-                    }));
+                    problem
+                        .placed
+                        .extend(parts.map(|times| Placed { bytes: heap.range(life.node), times }));
                 }
                 Role::Above => drop(passing.insert(life.node)),
             }
         }
-        let mut fixed: Vec<NodeId> = heap
-            .blocks()
-            .filter(|node| !carried.contains(node))
-            .chain([NONE])
-            .collect();
+        let mut fixed: Vec<NodeId> =
+            heap.blocks().filter(|node| !carried.contains(node)).chain([NONE]).collect();
         fixed.reverse();
         problem.fixed = super::merge(fixed[1..].iter().map(|&node| heap.range(node)));
         // These may be freed in the next step, so they are no landmarks.
@@ -102,21 +94,14 @@ impl Plan {
             },
             neighbour: Hint::ANYWHERE_ABOVE,
         };
-        let mut plan = Self {
-            hints: step.iter().zip(&roles).map(hint).collect(),
-            fixed,
-        };
+        let mut plan = Self { hints: step.iter().zip(&roles).map(hint).collect(), fixed };
         plan.find_neighbours(&roles, heap);
         Some((plan, packing.pages))
     }
 
     fn find_neighbours(&mut self, roles: &[Role], heap: &Heap) {
         let length = roles.len() as u32;
-        let ends: Vec<u64> = self
-            .fixed
-            .iter()
-            .map(|&node| heap.range(node).end)
-            .collect();
+        let ends: Vec<u64> = self.fixed.iter().map(|&node| heap.range(node).end).collect();
         let mut live = BTreeMap::new();
         let mut frees = Vec::new();
         for ((role, hint), time) in roles.iter().zip(&self.hints).zip(0..) {

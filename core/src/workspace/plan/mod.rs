@@ -85,11 +85,7 @@ impl Steps {
     /// Where the plan puts the next allocation. `None` ends the plan for this step.
     #[inline]
     pub fn planned_spot(&mut self, heap: &mut Heap, size: u64, pool: Pool) -> Option<Spot> {
-        let hint = self
-            .plan
-            .hints
-            .get(self.current.len())
-            .filter(|hint| hint.size == size);
+        let hint = self.plan.hints.get(self.current.len()).filter(|hint| hint.size == size);
         let spot = hint.and_then(|hint| match hint.neighbour {
             Hint::ANYWHERE_ABOVE => heap.next_fit(hint.offset, size, pool),
             neighbour => heap.find_at(self.neighbour(neighbour as usize), hint.offset, size, pool),
@@ -114,20 +110,13 @@ impl Steps {
         if time == self.limit {
             return self.first_serial.wrapping_add(NEXT_STEP);
         }
-        self.current.push(Life {
-            size,
-            node,
-            freed: NOT_FREED,
-        });
+        self.current.push(Life { size, node, freed: NOT_FREED });
         self.first_serial.wrapping_add(time as u32)
     }
 
     #[inline]
     pub fn note_free(&mut self, serial: u32) {
-        let (index, now) = (
-            serial.wrapping_sub(self.first_serial),
-            self.current.len() as u32,
-        );
+        let (index, now) = (serial.wrapping_sub(self.first_serial), self.current.len() as u32);
         let earlier = index.wrapping_add(self.previous.len() as u32);
         if let Some(life) = self.current.get_mut(index as usize) {
             life.freed = now;
@@ -149,11 +138,7 @@ impl Steps {
         let repeated = !planned
             && self.current.len() == self.previous.len()
             && self.current.len() < self.limit
-            && self
-                .current
-                .iter()
-                .map(Life::shape)
-                .eq(self.previous.iter().map(Life::shape));
+            && self.current.iter().map(Life::shape).eq(self.previous.iter().map(Life::shape));
         self.repeats = if repeated { self.repeats + 1 } else { 0 };
         self.repeats >= self.repeats_needed
     }

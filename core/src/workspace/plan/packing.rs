@@ -96,10 +96,8 @@ impl Problem {
     /// The time at which the most bytes are live, and at least how many those are.
     fn peak(&self, by_end: &[usize]) -> (u32, u64) {
         let mut live: u64 = self.fixed.iter().map(|bytes| bytes.end - bytes.start).sum();
-        let (mut peak, mut ended) = (
-            (0, live),
-            by_end.iter().map(|&index| &self.items[index]).peekable(),
-        );
+        let (mut peak, mut ended) =
+            ((0, live), by_end.iter().map(|&index| &self.items[index]).peekable());
         for item in &self.items {
             while let Some(old) = ended.next_if(|old| old.times.end <= item.times.start) {
                 live -= old.size;
@@ -114,22 +112,14 @@ impl Problem {
 
     /// What is in the way from the start, by offset. Small gaps are closed if there are many.
     fn obstacles(&self) -> Vec<Placed> {
-        let mut gaps: Vec<u64> = self
-            .fixed
-            .windows(2)
-            .map(|pair| pair[1].start - pair[0].end)
-            .collect();
+        let mut gaps: Vec<u64> =
+            self.fixed.windows(2).map(|pair| pair[1].start - pair[0].end).collect();
         gaps.sort_unstable_by_key(|&gap| Reverse(gap));
         let closed = gaps.get(MOST_GAPS).copied().unwrap_or(0);
-        let widened = merge(
-            self.fixed
-                .iter()
-                .map(|bytes| bytes.start..bytes.end + closed),
-        );
-        let fixed = widened.into_iter().map(|bytes| Placed {
-            bytes: bytes.start..bytes.end - closed,
-            times: 0..u32::MAX,
-        });
+        let widened = merge(self.fixed.iter().map(|bytes| bytes.start..bytes.end + closed));
+        let fixed = widened
+            .into_iter()
+            .map(|bytes| Placed { bytes: bytes.start..bytes.end - closed, times: 0..u32::MAX });
         let mut obstacles: Vec<Placed> = fixed.chain(self.placed.iter().cloned()).collect();
         obstacles.sort_by_key(|placed| placed.bytes.start);
         obstacles
@@ -161,29 +151,18 @@ impl Problem {
             // Positive floats are in the order of their bits.
             Reverse((key.0, key.1.to_bits(), key.2.to_bits()))
         });
-        let gap_limit = if attempt % 8 < 4 {
-            u64::MAX
-        } else {
-            self.page_bytes << (attempt / 8 % 4)
-        };
+        let gap_limit =
+            if attempt % 8 < 4 { u64::MAX } else { self.page_bytes << (attempt / 8 % 4) };
         Strategy { order, gap_limit }
     }
 
     /// Puts each block of the order at the lowest offset that is free throughout its life.
     fn search(&self, strategy: &Strategy, mut placed: Vec<Placed>) -> Vec<Option<u64>> {
-        let above_gaps = placed
-            .iter()
-            .map(|other| other.bytes.end)
-            .max()
-            .unwrap_or(0);
+        let above_gaps = placed.iter().map(|other| other.bytes.end).max().unwrap_or(0);
         let mut offsets = vec![None; self.items.len()];
         for &index in &strategy.order {
             let Item { size, times } = self.items[index].clone();
-            let mut offset = if size < strategy.gap_limit {
-                0
-            } else {
-                above_gaps
-            };
+            let mut offset = if size < strategy.gap_limit { 0 } else { above_gaps };
             for other in &placed {
                 if other.bytes.start >= offset + size {
                     break;
@@ -192,13 +171,7 @@ impl Problem {
                 }
             }
             let at = placed.partition_point(|other| other.bytes.start < offset);
-            placed.insert(
-                at,
-                Placed {
-                    bytes: offset..offset + size,
-                    times,
-                },
-            );
+            placed.insert(at, Placed { bytes: offset..offset + size, times });
             offsets[index] = Some(offset);
         }
         offsets
@@ -219,14 +192,10 @@ impl Problem {
             while let Some(&old) =
                 ended.next_if(|&&old| self.items[old].times.end <= item.times.start)
             {
-                nodes[old]
-                    .into_iter()
-                    .for_each(|node| heap.free(node, Pending::default()));
+                nodes[old].into_iter().for_each(|node| heap.free(node, Pending::default()));
             }
             if offsets[index].is_none() {
-                let spot = heap
-                    .find(item.size, IDLE)
-                    .expect("the step has fitted a smaller heap");
+                let spot = heap.find(item.size, IDLE).expect("the step has fitted a smaller heap");
                 (nodes[index], offsets[index]) =
                     (Some(heap.take(spot, item.size).0), Some(spot.offset));
             }
@@ -248,11 +217,7 @@ impl Problem {
             .iter()
             .zip(&self.items)
             .filter_map(|(offset, item)| offset.map(|at| at..at + item.size));
-        let others = self
-            .placed
-            .iter()
-            .map(|placed| &placed.bytes)
-            .chain(&self.fixed);
+        let others = self.placed.iter().map(|placed| &placed.bytes).chain(&self.fixed);
         let mut ranges: Vec<Range<u64>> = items.chain(others.cloned()).collect();
         ranges.sort_unstable_by_key(|bytes| bytes.start);
         merge(ranges)

@@ -8,10 +8,7 @@ const PAGE: u64 = 64;
 /// A step: each allocation's size, and after how many further allocations it is freed.
 fn step() -> impl Strategy<Value = Vec<(u64, usize)>> {
     prop::collection::vec(
-        (
-            prop_oneof![1..20u64, 100..1000u64],
-            prop_oneof![8 => 0..10usize, 1 => 0..60usize],
-        ),
+        (prop_oneof![1..20u64, 100..1000u64], prop_oneof![8 => 0..10usize, 1 => 0..60usize]),
         1..40,
     )
 }

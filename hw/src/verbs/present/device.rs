@@ -39,9 +39,7 @@ const ERROR_WORDS: [&str; 11] = [
 /// A word counts only where it starts one of the name's, so `ack_deferred` has no `err`.
 fn counts_errors(name: &str) -> bool {
     let name = format!("_{name}");
-    ERROR_WORDS
-        .iter()
-        .any(|word| name.contains(&format!("_{word}")))
+    ERROR_WORDS.iter().any(|word| name.contains(&format!("_{word}")))
 }
 
 /// The library's list of NICs.
@@ -56,14 +54,9 @@ impl DeviceList {
     pub(super) fn get(errors: Errors) -> Result<Self> {
         let (library, mut len) = (Library::get(errors)?, 0);
         // SAFETY: the pointer is to a live value.
-        let list = errors.created("ibv_get_device_list", unsafe {
-            (library.ibv_get_device_list)(&mut len)
-        })?;
-        Ok(Self {
-            library,
-            list,
-            len: len as usize,
-        })
+        let list = errors
+            .created("ibv_get_device_list", unsafe { (library.ibv_get_device_list)(&mut len) })?;
+        Ok(Self { library, list, len: len as usize })
     }
 
     pub(super) fn entries(&self) -> impl Iterator<Item = (String, *mut ibv_device)> {
@@ -78,9 +71,7 @@ impl DeviceList {
     pub(super) fn open(&self, errors: Errors, wanted: &str) -> Result<Device> {
         let Some((name, device)) = self.entries().find(|(name, _)| name == wanted) else {
             let detail = format!("libibverbs lists no NIC named {wanted}");
-            return Err(errors
-                .of("ibv_open_device", Errno::ENODEV)
-                .with_detail(detail));
+            return Err(errors.of("ibv_open_device", Errno::ENODEV).with_detail(detail));
         };
         let library = self.library;
         // SAFETY: the device is in the list, and an open one outlives it.
@@ -89,11 +80,7 @@ impl DeviceList {
             let raw = raw.map_err(|error| error.with_detail(wanted))?;
             let object = Object::new(raw, library, library.ibv_close_device, Vec::new());
             never_block(errors, raw.as_ref().async_fd)?;
-            Ok(Device {
-                object,
-                name,
-                sysfs: text(&(*device).ibdev_path).into(),
-            })
+            Ok(Device { object, name, sysfs: text(&(*device).ibdev_path).into() })
         }
     }
 }
@@ -111,10 +98,7 @@ impl Drop for DeviceList {
 pub(super) unsafe fn never_block(errors: Errors, fd: RawFd) -> Result<()> {
     // SAFETY: see above.
     let fd = unsafe { BorrowedFd::borrow_raw(fd) };
-    errors.os(
-        "fcntl",
-        fcntl(fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(drop),
-    )
+    errors.os("fcntl", fcntl(fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(drop))
 }
 
 impl Device {
@@ -139,11 +123,7 @@ impl Device {
             max_queue_depth: raw.max_qp_wr as u32,
             max_sges: raw.max_sge as u32,
             max_cq_entries: raw.max_cqe as u32,
-            max_srq_depth: if raw.max_srq > 0 {
-                raw.max_srq_wr as u32
-            } else {
-                0
-            },
+            max_srq_depth: if raw.max_srq > 0 { raw.max_srq_wr as u32 } else { 0 },
             max_rd_atomic: raw
                 .max_qp_rd_atom
                 .min(raw.max_qp_init_rd_atom)
@@ -255,16 +235,11 @@ impl Device {
 /// The nominal rate, which is the one that sysfs and `ibstat` show.
 fn rate_mbps(port: &ibv_port_attr) -> u32 {
     const LANES: [u32; 5] = [1, 4, 8, 12, 2];
-    const LANE_MBPS: [u32; 9] = [
-        2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000, 200_000,
-    ];
+    const LANE_MBPS: [u32; 9] =
+        [2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000, 200_000];
     // Each is a mask of one bit.
-    let by_bit = |table: &[u32], mask: u32| {
-        table
-            .get(mask.trailing_zeros() as usize)
-            .copied()
-            .unwrap_or(0)
-    };
+    let by_bit =
+        |table: &[u32], mask: u32| table.get(mask.trailing_zeros() as usize).copied().unwrap_or(0);
     let speed = port.active_speed_ex.max(port.active_speed.into());
     by_bit(&LANES, port.active_width.into()) * by_bit(&LANE_MBPS, speed)
 }

@@ -36,13 +36,7 @@ impl<T> Object<T> {
         parents: Vec<Parent>,
     ) -> Arc<Self> {
         let destroyed = AtomicBool::new(false);
-        Arc::new(Self {
-            raw,
-            library,
-            destructor,
-            destroyed,
-            _parents: parents,
-        })
+        Arc::new(Self { raw, library, destructor, destroyed, _parents: parents })
     }
 
     #[inline]

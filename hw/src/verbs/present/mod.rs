@@ -37,16 +37,8 @@ impl Ibverbs {
         // SAFETY: it has just been made.
         let sys::ibv_mr { lkey, rkey, .. } = *unsafe { raw.as_ref() };
         Ok(Region {
-            object: Object::new(
-                raw,
-                library,
-                library.ibv_dereg_mr,
-                vec![domain.object.clone()],
-            ),
-            keys: Keys {
-                local: LocalKey(lkey),
-                remote: RemoteKey(rkey),
-            },
+            object: Object::new(raw, library, library.ibv_dereg_mr, vec![domain.object.clone()]),
+            keys: Keys { local: LocalKey(lkey), remote: RemoteKey(rkey) },
         })
     }
 
@@ -69,10 +61,7 @@ impl Verbs for Ibverbs {
 
     #[track_caller]
     fn device_names(&self) -> Result<Arc<[String]>> {
-        Ok(DeviceList::get(self.errors)?
-            .entries()
-            .map(|(name, _)| name)
-            .collect())
+        Ok(DeviceList::get(self.errors)?.entries().map(|(name, _)| name).collect())
     }
 
     #[track_caller]
@@ -109,16 +98,11 @@ impl Verbs for Ibverbs {
     fn create_domain(&self, device: &Device) -> Result<Domain> {
         let library = device.object.library;
         // SAFETY: see the module's comment.
-        let raw = self.errors.created("ibv_alloc_pd", unsafe {
-            (library.ibv_alloc_pd)(device.as_raw())
-        })?;
+        let raw = self
+            .errors
+            .created("ibv_alloc_pd", unsafe { (library.ibv_alloc_pd)(device.as_raw()) })?;
         Ok(Domain {
-            object: Object::new(
-                raw,
-                library,
-                library.ibv_dealloc_pd,
-                vec![device.object.clone()],
-            ),
+            object: Object::new(raw, library, library.ibv_dealloc_pd, vec![device.object.clone()]),
         })
     }
 
@@ -175,20 +159,10 @@ impl Verbs for Ibverbs {
         // A stack that has the call gets as far as refusing the arguments.
         // SAFETY: no memory is named.
         let probe = unsafe {
-            self.register_dmabuf(
-                domain,
-                &DmaBuf { fd: -1 },
-                0,
-                Span::default(),
-                Access::empty(),
-            )
+            self.register_dmabuf(domain, &DmaBuf { fd: -1 }, 0, Span::default(), Access::empty())
         };
-        let unsupported = [
-            Errno::EOPNOTSUPP,
-            Errno::EPROTONOSUPPORT,
-            Errno::ENOSYS,
-            Errno(libc::ENOTTY),
-        ];
+        let unsupported =
+            [Errno::EOPNOTSUPP, Errno::EPROTONOSUPPORT, Errno::ENOSYS, Errno(libc::ENOTTY)];
         !probe.is_err_and(|error| unsupported.iter().any(|&errno| error.is(errno)))
     }
 
@@ -234,13 +208,9 @@ impl Verbs for Ibverbs {
         entries: u32,
         notify: Option<(&Notifier, u64)>,
     ) -> Result<Cq> {
-        let (library, entries) = (
-            device.object.library,
-            entries.try_into().unwrap_or(c_int::MAX),
-        );
-        let (channel, number) = notify.map_or((ptr::null_mut(), 0), |(notifier, number)| {
-            (notifier.as_raw(), number)
-        });
+        let (library, entries) = (device.object.library, entries.try_into().unwrap_or(c_int::MAX));
+        let (channel, number) =
+            notify.map_or((ptr::null_mut(), 0), |(notifier, number)| (notifier.as_raw(), number));
         let mut parents: Vec<Parent> = vec![device.object.clone()];
         parents.extend(notify.map(|(notifier, _)| notifier.object.clone() as Parent));
         // SAFETY: the library only hands the number back.
@@ -277,10 +247,7 @@ impl Verbs for Ibverbs {
     fn arm(&self, cq: &Cq, solicited_only: bool) -> Result<()> {
         // SAFETY: see the module's comment.
         self.errors.status("ibv_req_notify_cq", unsafe {
-            let arm = (*(*cq.as_raw()).context)
-                .ops
-                .req_notify_cq
-                .expect("every provider arms");
+            let arm = (*(*cq.as_raw()).context).ops.req_notify_cq.expect("every provider arms");
             arm(cq.as_raw(), solicited_only.into())
         })
     }
@@ -303,11 +270,7 @@ impl Verbs for Ibverbs {
             }
             // SAFETY: the channel keeps its descriptor open.
             let fd = unsafe { BorrowedFd::borrow_raw((*channel).fd) };
-            match ppoll(
-                &mut [PollFd::new(fd, PollFlags::POLLIN)],
-                Some(left.into()),
-                None,
-            ) {
+            match ppoll(&mut [PollFd::new(fd, PollFlags::POLLIN)], Some(left.into()), None) {
                 Ok(_) | Err(nix::Error::EINTR) => {}
                 Err(error) => return self.errors.os("ppoll", Err(error)),
             }
@@ -327,26 +290,14 @@ impl Verbs for Ibverbs {
     #[track_caller]
     fn create_srq(&self, domain: &Domain, depth: u32, sges: u32) -> Result<Srq> {
         let library = domain.object.library;
-        let attr = sys::ibv_srq_attr {
-            max_wr: depth,
-            max_sge: sges,
-            srq_limit: 0,
-        };
-        let mut attributes = sys::ibv_srq_init_attr {
-            srq_context: ptr::null_mut(),
-            attr,
-        };
+        let attr = sys::ibv_srq_attr { max_wr: depth, max_sge: sges, srq_limit: 0 };
+        let mut attributes = sys::ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
         // SAFETY: see the module's comment.
         let raw = self.errors.created("ibv_create_srq", unsafe {
             (library.ibv_create_srq)(domain.as_raw(), &mut attributes)
         })?;
         Ok(Srq {
-            object: Object::new(
-                raw,
-                library,
-                library.ibv_destroy_srq,
-                vec![domain.object.clone()],
-            ),
+            object: Object::new(raw, library, library.ibv_destroy_srq, vec![domain.object.clone()]),
             capacity: attributes.attr.max_wr,
         })
     }
@@ -358,10 +309,7 @@ impl Verbs for Ibverbs {
 
     #[track_caller]
     fn arm_srq(&self, srq: &Srq, limit: u32) -> Result<()> {
-        let mut attributes = sys::ibv_srq_attr {
-            srq_limit: limit,
-            ..Default::default()
-        };
+        let mut attributes = sys::ibv_srq_attr { srq_limit: limit, ..Default::default() };
         // SAFETY: see the module's comment.
         let status = unsafe {
             (srq.object.library.ibv_modify_srq)(
@@ -395,10 +343,8 @@ impl Verbs for Ibverbs {
 
     #[track_caller]
     fn qp_state(&self, qp: &Qp) -> Result<QpState> {
-        let (mut attributes, mut initial) = (
-            sys::ibv_qp_attr::default(),
-            sys::ibv_qp_init_attr::default(),
-        );
+        let (mut attributes, mut initial) =
+            (sys::ibv_qp_attr::default(), sys::ibv_qp_init_attr::default());
         let mask = sys::ibv_qp_attr_mask::IBV_QP_STATE.0 as c_int;
         // SAFETY: see the module's comment.
         let status = unsafe {
@@ -433,17 +379,9 @@ impl Verbs for Ibverbs {
     unsafe fn post_send(&self, qp: &Qp, requests: &[SendRequest<'_>]) -> Result<(), PostError> {
         let qp = qp.as_raw();
         // SAFETY: the caller vouches for the memory.
-        work::post(
-            self.errors,
-            "ibv_post_send",
-            requests,
-            |list, refused| unsafe {
-                (*(*qp).context)
-                    .ops
-                    .post_send
-                    .expect("every provider posts")(qp, list, refused)
-            },
-        )
+        work::post(self.errors, "ibv_post_send", requests, |list, refused| unsafe {
+            (*(*qp).context).ops.post_send.expect("every provider posts")(qp, list, refused)
+        })
     }
 
     #[inline]
@@ -451,17 +389,9 @@ impl Verbs for Ibverbs {
     unsafe fn post_recv(&self, qp: &Qp, requests: &[RecvRequest<'_>]) -> Result<(), PostError> {
         let qp = qp.as_raw();
         // SAFETY: the caller vouches for the memory.
-        work::post(
-            self.errors,
-            "ibv_post_recv",
-            requests,
-            |list, refused| unsafe {
-                (*(*qp).context)
-                    .ops
-                    .post_recv
-                    .expect("every provider posts")(qp, list, refused)
-            },
-        )
+        work::post(self.errors, "ibv_post_recv", requests, |list, refused| unsafe {
+            (*(*qp).context).ops.post_recv.expect("every provider posts")(qp, list, refused)
+        })
     }
 
     #[inline]
@@ -473,18 +403,10 @@ impl Verbs for Ibverbs {
     ) -> Result<(), PostError> {
         let srq = srq.as_raw();
         // SAFETY: the caller vouches for the memory.
-        work::post(
-            self.errors,
-            "ibv_post_srq_recv",
-            requests,
-            |list, refused| unsafe {
-                (*(*srq).context)
-                    .ops
-                    .post_srq_recv
-                    .expect("a provider that made one posts to it")(
-                    srq, list, refused
-                )
-            },
-        )
+        work::post(self.errors, "ibv_post_srq_recv", requests, |list, refused| unsafe {
+            (*(*srq).context).ops.post_srq_recv.expect("a provider that made one posts to it")(
+                srq, list, refused,
+            )
+        })
     }
 }

@@ -26,11 +26,8 @@ type Mlx5Create = unsafe extern "C" fn(
 ) -> *mut ibv_qp;
 
 /// mlx5 would have the CPU copy small payloads out of the completion, even to a GPU address (G16).
-static NO_SCATTER_TO_CQE: Mlx5Attributes = Mlx5Attributes {
-    mask: 1,
-    create_flags: 1 << 3,
-    unused: [0; 4],
-};
+static NO_SCATTER_TO_CQE: Mlx5Attributes =
+    Mlx5Attributes { mask: 1, create_flags: 1 << 3, unused: [0; 4] };
 
 /// `mlx5dv_create_qp`, if the library that drives this device has it. A NIC's ids would not show
 /// that: a stand-in for libibverbs can report the same ones.
@@ -38,17 +35,11 @@ fn mlx5_create(context: &ibv_context) -> Option<Mlx5Create> {
     let mut provider = MaybeUninit::<libc::Dl_info>::uninit();
     // SAFETY: `dladdr` fills in the name of a loaded library, which an open device keeps loaded.
     unsafe {
-        if libc::dladdr(
-            context.ops.post_send? as *const c_void,
-            provider.as_mut_ptr(),
-        ) == 0
-        {
+        if libc::dladdr(context.ops.post_send? as *const c_void, provider.as_mut_ptr()) == 0 {
             return None;
         }
-        let library = libc::dlopen(
-            provider.assume_init().dli_fname,
-            libc::RTLD_NOW | libc::RTLD_NOLOAD,
-        );
+        let library =
+            libc::dlopen(provider.assume_init().dli_fname, libc::RTLD_NOW | libc::RTLD_NOLOAD);
         if library.is_null() {
             return None;
         }
@@ -90,11 +81,8 @@ pub(super) fn create(
             None => (library.ibv_create_qp)(domain.as_raw(), (&raw mut attributes).cast()),
         }
     })?;
-    let mut parents: Vec<Parent> = vec![
-        domain.object.clone(),
-        config.send_cq.object.clone(),
-        config.recv_cq.object.clone(),
-    ];
+    let mut parents: Vec<Parent> =
+        vec![domain.object.clone(), config.send_cq.object.clone(), config.recv_cq.object.clone()];
     parents.extend(config.srq.map(|srq| srq.object.clone() as Parent));
     Ok(Qp {
         // SAFETY: it has just been made.

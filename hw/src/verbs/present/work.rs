@@ -50,11 +50,7 @@ fn place(
 
 #[inline]
 fn place_registered(room: &mut Room<'_>, sges: &[Sge]) -> Option<(*mut ibv_sge, c_int)> {
-    place(
-        room,
-        sges.iter()
-            .map(|sge| (sge.span.address(), sge.span.len, sge.key.0)),
-    )
+    place(room, sges.iter().map(|sge| (sge.span.address(), sge.span.len, sge.key.0)))
 }
 
 impl Request for RecvRequest<'_> {
@@ -63,12 +59,7 @@ impl Request for RecvRequest<'_> {
     #[inline]
     fn translate(&self, room: &mut Room<'_>, raw: &mut MaybeUninit<ibv_recv_wr>) -> Option<()> {
         let (sg_list, num_sge) = place_registered(room, self.sges)?;
-        raw.write(ibv_recv_wr {
-            wr_id: self.id,
-            next: ptr::null_mut(),
-            sg_list,
-            num_sge,
-        });
+        raw.write(ibv_recv_wr { wr_id: self.id, next: ptr::null_mut(), sg_list, num_sge });
         Some(())
     }
 
@@ -88,15 +79,8 @@ impl Request for SendRequest<'_> {
             // An entry of length 0 is not portable (V14).
             Payload::Inline([]) => ((ptr::null_mut(), 0), self.flags | SendFlags::INLINE),
             Payload::Inline(bytes) => {
-                let entry = (
-                    bytes.as_ptr().expose_provenance() as u64,
-                    bytes.len() as u64,
-                    0,
-                );
-                (
-                    place(room, [entry].into_iter())?,
-                    self.flags | SendFlags::INLINE,
-                )
+                let entry = (bytes.as_ptr().expose_provenance() as u64, bytes.len() as u64, 0);
+                (place(room, [entry].into_iter())?, self.flags | SendFlags::INLINE)
             }
         };
         let raw = raw.write(ibv_send_wr::default());
@@ -116,11 +100,7 @@ impl Request for SendRequest<'_> {
                 raw.wr.rdma.rkey = remote.key.0;
             }
             Operation::FetchAdd { word, add: operand }
-            | Operation::CompareSwap {
-                word,
-                expected: operand,
-                ..
-            } => {
+            | Operation::CompareSwap { word, expected: operand, .. } => {
                 raw.wr.atomic.remote_addr = word.address;
                 raw.wr.atomic.rkey = word.key.0;
                 raw.wr.atomic.compare_add = operand;
@@ -166,10 +146,7 @@ pub(super) fn post<R: Request>(
         for request in requests[posted..].iter().take(BATCH) {
             // SAFETY: `len` is less than `BATCH`, and the request before this one has been written.
             unsafe {
-                if request
-                    .translate(&mut room, &mut *first.add(len).cast())
-                    .is_none()
-                {
+                if request.translate(&mut room, &mut *first.add(len).cast()).is_none() {
                     break;
                 }
                 if len > 0 {
@@ -189,13 +166,8 @@ pub(super) fn post<R: Request>(
         let status = provider(first, &mut refused);
         if status != 0 {
             // rxe names no request when it took them all and then could not ring its doorbell.
-            posted += (0..len)
-                .find(|&index| first.wrapping_add(index) == refused)
-                .unwrap_or(len);
-            return Err(PostError {
-                posted,
-                error: errors.of(call, errno_of(status)),
-            });
+            posted += (0..len).find(|&index| first.wrapping_add(index) == refused).unwrap_or(len);
+            return Err(PostError { posted, error: errors.of(call, errno_of(status)) });
         }
         posted += len;
     }
@@ -264,9 +236,5 @@ fn translate(raw: &ibv_wc) -> Completion {
             _ => Err(failure(Status::General as u32, 0)),
         },
     };
-    Completion {
-        id: raw.wr_id(),
-        qp: raw.qp_num,
-        outcome,
-    }
+    Completion { id: raw.wr_id(), qp: raw.qp_num, outcome }
 }

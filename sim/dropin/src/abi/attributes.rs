@@ -21,11 +21,7 @@ fn state(raw: ibv_qp_state::Type) -> Result<QpState, Failure> {
 }
 
 fn raw_state(state: QpState) -> ibv_qp_state::Type {
-    STATES
-        .iter()
-        .find(|pair| pair.1 == state)
-        .expect("all are listed")
-        .0
+    STATES.iter().find(|pair| pair.1 == state).expect("all are listed").0
 }
 
 /// What is out of range stays so.

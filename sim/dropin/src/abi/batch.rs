@@ -32,10 +32,7 @@ pub struct Batch {
 
 impl Default for Batch {
     fn default() -> Self {
-        Self {
-            lock: RawMutex::INIT,
-            drafts: UnsafeCell::default(),
-        }
+        Self { lock: RawMutex::INIT, drafts: UnsafeCell::default() }
     }
 }
 

@@ -40,11 +40,7 @@ const _: () = assert!(size_of::<WorkCompletion>() == size_of::<ibv_wc>());
 impl WorkCompletion {
     /// What devices leave undefined (V34) is 0.
     fn new(completion: &Completion, request_len: u32) -> Self {
-        let known = Self {
-            wr_id: completion.id,
-            qp_num: completion.qp,
-            ..Self::default()
-        };
+        let known = Self { wr_id: completion.id, qp_num: completion.qp, ..Self::default() };
         let (opcode, byte_len, immediate) = match completion.outcome {
             Err(failure) => {
                 return Self {
@@ -118,11 +114,7 @@ impl Call<'_> {
             read_dlid_path_bits: reader!(|_| 0 => u8),
             ..Default::default()
         };
-        let queue = Queue {
-            raw,
-            batch: RawMutex::INIT,
-            current: WorkCompletion::default(),
-        };
+        let queue = Queue { raw, batch: RawMutex::INIT, current: WorkCompletion::default() };
         Ok(self.hand_out(Object::Cq(id), queue))
     }
 }
@@ -137,17 +129,10 @@ unsafe fn poll(cq: *mut ibv_cq, room: usize, out: *mut WorkCompletion) -> Result
         let id = call.id();
         let (model, wire) = call.model();
         let (mut count, mut one) = (0, [Completion::EMPTY]);
-        while count < room
-            && model
-                .poll(wire, id, &mut one)
-                .map_err(|overrun| overrun.errno)?
-                == 1
+        while count < room && model.poll(wire, id, &mut one).map_err(|overrun| overrun.errno)? == 1
         {
             // SAFETY: see above.
-            unsafe {
-                out.add(count)
-                    .write(WorkCompletion::new(&one[0], wire.polled.len))
-            };
+            unsafe { out.add(count).write(WorkCompletion::new(&one[0], wire.polled.len)) };
             count += 1;
         }
         match count {
@@ -155,11 +140,7 @@ unsafe fn poll(cq: *mut ibv_cq, room: usize, out: *mut WorkCompletion) -> Result
             _ => wire.announce_unawaited(),
         }
         let idle = &mut call.state.idle_polls;
-        *idle = if count == 0 {
-            idle.saturating_add(1)
-        } else {
-            0
-        };
+        *idle = if count == 0 { idle.saturating_add(1) } else { 0 };
         Ok((count, *idle > POLLS_BEFORE_YIELDING))
     })?;
     if should_yield {

@@ -62,31 +62,16 @@ fn devices(setup: &Setup) -> &'static [Device] {
         index,
         guid: setup.machine.device_info(setup.node, index).guid,
     };
-    DEVICES.get_or_init(|| {
-        setup
-            .machine
-            .device_names
-            .iter()
-            .enumerate()
-            .map(describe)
-            .collect()
-    })
+    DEVICES.get_or_init(|| setup.machine.device_names.iter().enumerate().map(describe).collect())
 }
 
 fn open(state: &mut State, raw: *mut ibv_device) -> Result<*mut ibv_context, Failure> {
     let setup = state.wire.setup;
-    let device = devices(setup)
-        .iter()
-        .find(|device| ptr::eq(&device.raw, raw));
-    let device = device
-        .ok_or_else(|| Failure::invalid("the device is not from ibv_get_device_list"))?
-        .index;
+    let device = devices(setup).iter().find(|device| ptr::eq(&device.raw, raw));
+    let device =
+        device.ok_or_else(|| Failure::invalid("the device is not from ibv_get_device_list"))?.index;
     state.follow_script();
-    if setup
-        .machine
-        .ports_of(device)
-        .any(|nic| state.wire.faults.is_dead((setup.node, nic)))
-    {
+    if setup.machine.ports_of(device).any(|nic| state.wire.faults.is_dead((setup.node, nic))) {
         return Err(Errno::EIO.into());
     }
     let (id, events) = (state.opened, Events::new()?);
@@ -120,21 +105,9 @@ fn open(state: &mut State, raw: *mut ibv_device) -> Result<*mut ibv_context, Fai
     };
     let model = Context::new(id, setup.machine.limits(device));
     state.opened += 1;
-    state.nics.insert(
-        id,
-        Nic {
-            device,
-            model,
-            events,
-        },
-    );
-    let name = Name {
-        nic: id,
-        object: None,
-    };
-    Ok(state
-        .handles
-        .insert(name, context, offset_of!(ExtendedContext, raw)))
+    state.nics.insert(id, Nic { device, model, events });
+    let name = Name { nic: id, object: None };
+    Ok(state.handles.insert(name, context, offset_of!(ExtendedContext, raw)))
 }
 
 impl Call<'_> {
@@ -143,16 +116,10 @@ impl Call<'_> {
         self.state.settle();
         let left = self.nic().model.objects();
         for &(object, _) in &left {
-            self.state.forget(Name {
-                object: Some(object),
-                ..self.name
-            });
+            self.state.forget(Name { object: Some(object), ..self.name });
         }
         let keys: Vec<Object> = left.iter().map(|&(object, _)| object).collect();
-        self.process
-            .registry
-            .lock()
-            .retain(|&(_, key), _| !keys.contains(&Object::Region(key)));
+        self.process.registry.lock().retain(|&(_, key), _| !keys.contains(&Object::Region(key)));
         self.state.forget(self.name);
         self.state.nics.remove(&self.name.nic);
         if !left.is_empty() {
@@ -168,10 +135,7 @@ impl Call<'_> {
                 ),
                 evidence: made.collect(),
             };
-            self.state
-                .wire
-                .reporter
-                .violation(violation, Severity::Warning);
+            self.state.wire.reporter.violation(violation, Severity::Warning);
         }
     }
 }

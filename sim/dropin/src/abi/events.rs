@@ -43,10 +43,7 @@ fn raw_event(event: AsyncEvent, about: *mut ()) -> ibv_async_event {
         AsyncEvent::DeviceFatal => (IBV_EVENT_DEVICE_FATAL, Some(0)),
         AsyncEvent::Other(other) => (other, Some(0)),
     };
-    let mut raw = ibv_async_event {
-        event_type,
-        ..Default::default()
-    };
+    let mut raw = ibv_async_event { event_type, ..Default::default() };
     match port {
         Some(port) => raw.element.port_num = port.into(),
         // The union's pointers all lie in one place.

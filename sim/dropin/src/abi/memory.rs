@@ -29,40 +29,21 @@ impl Call<'_> {
         if has(ibv_access_flags::IBV_ACCESS_ON_DEMAND) {
             return Err(Failure::unsupported("on-demand paging"));
         }
-        let iova = if has(ibv_access_flags::IBV_ACCESS_ZERO_BASED) {
-            0
-        } else {
-            iova
-        };
+        let iova = if has(ibv_access_flags::IBV_ACCESS_ZERO_BASED) { 0 } else { iova };
         if address.max(iova).checked_add(len as u64).is_none() {
             return Err(Refusal::new(Errno::EINVAL, "the range leaves the address space").into());
         }
         let span = |start| Ptr::from_address(start).span(len as u64);
         let (access, domain) = (Access::from_bits_truncate(flags), self.id());
         let (model, wire) = self.model();
-        model
-            .check_registration(span(iova), access)
-            .map_err(Failure::of_misuse)?;
+        model.check_registration(span(iova), access).map_err(Failure::of_misuse)?;
         let (writable, caller) = (access.contains(Access::LOCAL_WRITE), wire.origin());
         let pin = Pin::new(&mut wire.engines, span(address), iova, writable, caller)?;
         let forwarding = (!pin.whole.on_gpu()).then(|| pin.forwarding.clone());
-        let keys = model.register(
-            wire,
-            domain,
-            wire.shared.new_key(),
-            (span(iova), pin),
-            access,
-        );
+        let keys = model.register(wire, domain, wire.shared.new_key(), (span(iova), pin), access);
         if let Some(forwarding) = forwarding {
-            let registered = Registered {
-                len: len as u64,
-                caller,
-                forwarding,
-            };
-            self.process
-                .registry
-                .lock()
-                .insert((address, keys.local.0), registered);
+            let registered = Registered { len: len as u64, caller, forwarding };
+            self.process.registry.lock().insert((address, keys.local.0), registered);
         }
         let region = ibv_mr {
             context: self.context(),
@@ -90,9 +71,7 @@ impl Call<'_> {
             return Err(Errno::EBADF.into());
         }
         if offset % 4096 != iova % 4096 {
-            return Err(Failure::invalid(
-                "the offset and the iova lie differently in a page (G2)",
-            ));
+            return Err(Failure::invalid("the offset and the iova lie differently in a page (G2)"));
         }
         let lacking =
             || Failure::unsupported("dma-buf regions whose iova is not their CUDA address");
@@ -100,26 +79,15 @@ impl Call<'_> {
     }
 
     fn deregister(&mut self) -> Result<(), Failure> {
-        let Some(Pin {
-            whole, forwarding, ..
-        }) = self.destroy()?
-        else {
+        let Some(Pin { whole, forwarding, .. }) = self.destroy()? else {
             return Ok(());
         };
-        self.process
-            .registry
-            .lock()
-            .remove(&(whole.address, self.id() as u32));
+        self.process.registry.lock().remove(&(whole.address, self.id() as u32));
         // A cache that compares buffer ids may keep freed GPU memory's region (G5): only a use is wrong.
         if !whole.on_gpu() && forwarding.get().is_none() && whole.check().is_err() {
             let (wire, len) = (&mut self.state.wire, whole.len as u64);
             let last = ("it is deregistered", wire.origin());
-            wire.report(freed_while_registered(
-                whole.address,
-                len,
-                whole.registered,
-                last,
-            ));
+            wire.report(freed_while_registered(whole.address, len, whole.registered, last));
         }
         Ok(())
     }
@@ -133,9 +101,7 @@ fn register(
     flags: c_uint,
 ) -> *mut ibv_mr {
     let address = address.expose_provenance() as u64;
-    or_null(call("ibv_reg_mr", pd, |call| {
-        call.register(pd, address, len, iova, flags)
-    }))
+    or_null(call("ibv_reg_mr", pd, |call| call.register(pd, address, len, iova, flags)))
 }
 
 entries! {

@@ -58,10 +58,7 @@ impl Failure {
 
     fn unsupported(feature: &str) -> Self {
         let summary = format!("the simulated NIC has no {feature}");
-        Self {
-            errno: Errno::EOPNOTSUPP,
-            report: Some((Incident::Unsupported, summary.into())),
-        }
+        Self { errno: Errno::EOPNOTSUPP, report: Some((Incident::Unsupported, summary.into())) }
     }
 }
 
@@ -73,10 +70,7 @@ impl From<Refusal> for Failure {
 
 impl From<Errno> for Failure {
     fn from(errno: Errno) -> Self {
-        Self {
-            errno,
-            report: None,
-        }
+        Self { errno, report: None }
     }
 }
 
@@ -106,10 +100,7 @@ fn attempt<T>(
     outcome.map_err(|Failure { errno, report }| {
         if let Some((incident, summary)) = report {
             let caller = state.wire.call.caller;
-            state
-                .wire
-                .reporter
-                .incident(incident, verb, &summary, caller);
+            state.wire.reporter.incident(incident, verb, &summary, caller);
         }
         errno
     })
@@ -124,11 +115,7 @@ fn call<Raw, T>(
 ) -> Result<T, Errno> {
     attempt(verb, |process, state| {
         let name = find(state, handle)?;
-        action(&mut Call {
-            process,
-            state,
-            name,
-        })
+        action(&mut Call { process, state, name })
     })
 }
 
@@ -159,9 +146,7 @@ impl Call<'_> {
     }
 
     fn optional_sibling<Raw>(&self, handle: *const Raw) -> Result<Option<usize>, Failure> {
-        (!handle.is_null())
-            .then(|| self.sibling(handle))
-            .transpose()
+        (!handle.is_null()).then(|| self.sibling(handle)).transpose()
     }
 
     fn context(&self) -> *mut ibv_context {
@@ -170,28 +155,18 @@ impl Call<'_> {
     }
 
     fn nic(&mut self) -> &mut Nic {
-        self.state
-            .nics
-            .get_mut(&self.name.nic)
-            .expect("its handles end with it")
+        self.state.nics.get_mut(&self.name.nic).expect("its handles end with it")
     }
 
     #[inline]
     fn model(&mut self) -> (&mut Context<Wire>, &mut Wire) {
-        let nic = self
-            .state
-            .nics
-            .get_mut(&self.name.nic)
-            .expect("its handles end with it");
+        let nic = self.state.nics.get_mut(&self.name.nic).expect("its handles end with it");
         (&mut nic.model, &mut self.state.wire)
     }
 
     /// Makes the handle of a new object. `memory` starts with its C form.
     fn hand_out<Raw>(&mut self, object: Object, memory: impl std::any::Any) -> *mut Raw {
-        let name = Name {
-            object: Some(object),
-            ..self.name
-        };
+        let name = Name { object: Some(object), ..self.name };
         self.state.handles.insert(name, memory, 0)
     }
 
@@ -207,9 +182,7 @@ impl Call<'_> {
             }
             _ => {
                 let (model, wire) = self.model();
-                model
-                    .check_childless(wire, object)
-                    .map_err(|busy| busy.errno)?;
+                model.check_childless(wire, object).map_err(|busy| busy.errno)?;
             }
         }
         let (model, wire) = self.model();

@@ -23,10 +23,7 @@ const TURN_INTERVAL: Picos = 50 * MICROSECOND;
 pub type Sges = SmallVec<[Sge; 2]>;
 
 pub fn sge(address: u64, len: u64, key: u32) -> Sge {
-    Sge {
-        span: Ptr::from_address(address).span(len),
-        key: LocalKey(key),
-    }
+    Sge { span: Ptr::from_address(address).span(len), key: LocalKey(key) }
 }
 
 /// # Safety
@@ -37,32 +34,23 @@ pub unsafe fn sges(list: *const ibv_sge, count: usize) -> Sges {
         // SAFETY: see above.
         _ => unsafe { slice::from_raw_parts(list, count) },
     };
-    list.iter()
-        .map(|raw| sge(raw.addr, raw.length.into(), raw.lkey))
-        .collect()
+    list.iter().map(|raw| sge(raw.addr, raw.length.into(), raw.lkey)).collect()
 }
 
 fn count(entries: c_int) -> Result<usize, Failure> {
-    entries
-        .try_into()
-        .map_err(|_| Failure::invalid("the number of entries is negative"))
+    entries.try_into().map_err(|_| Failure::invalid("the number of entries is negative"))
 }
 
 pub fn remote(address: u64, key: u32) -> Remote {
-    Remote {
-        address,
-        key: RemoteKey(key),
-    }
+    Remote { address, key: RemoteKey(key) }
 }
 
 fn operation(raw: &ibv_send_wr) -> Result<Operation, Failure> {
     // SAFETY: the unions hold plain numbers, and the opcode picks the ones that are used.
     let (immediate, rdma, atomic) =
         unsafe { (raw.__bindgen_anon_1.imm_data, raw.wr.rdma, raw.wr.atomic) };
-    let (target, word) = (
-        remote(rdma.remote_addr, rdma.rkey),
-        remote(atomic.remote_addr, atomic.rkey),
-    );
+    let (target, word) =
+        (remote(rdma.remote_addr, rdma.rkey), remote(atomic.remote_addr, atomic.rkey));
     Ok(match raw.opcode {
         IBV_WR_SEND => Operation::Send,
         IBV_WR_SEND_WITH_IMM => Operation::SendWithImmediate(Immediate::from_raw(immediate)),
@@ -71,19 +59,12 @@ fn operation(raw: &ibv_send_wr) -> Result<Operation, Failure> {
             Operation::WriteWithImmediate(target, Immediate::from_raw(immediate))
         }
         IBV_WR_RDMA_READ => Operation::Read(target),
-        IBV_WR_ATOMIC_FETCH_AND_ADD => Operation::FetchAdd {
-            word,
-            add: atomic.compare_add,
-        },
-        IBV_WR_ATOMIC_CMP_AND_SWP => Operation::CompareSwap {
-            word,
-            expected: atomic.compare_add,
-            swap: atomic.swap,
-        },
+        IBV_WR_ATOMIC_FETCH_AND_ADD => Operation::FetchAdd { word, add: atomic.compare_add },
+        IBV_WR_ATOMIC_CMP_AND_SWP => {
+            Operation::CompareSwap { word, expected: atomic.compare_add, swap: atomic.swap }
+        }
         _ => {
-            return Err(Failure::unsupported(
-                "operations beyond send, write, read and atomics",
-            ));
+            return Err(Failure::unsupported("operations beyond send, write, read and atomics"));
         }
     })
 }
@@ -104,9 +85,7 @@ impl Call<'_> {
         if let Payload::Registered(sges) = request.payload {
             wire.call.len = sges.iter().map(|sge| sge.span.len).sum::<u64>() as u32;
         }
-        model
-            .post_send(wire, qp, request)
-            .map_err(Failure::of_misuse)
+        model.post_send(wire, qp, request).map_err(Failure::of_misuse)
     }
 }
 
@@ -127,16 +106,8 @@ unsafe fn post_receives<Raw>(
             let (model, wire) = call.model();
             while let Some(raw) = next.as_ref() {
                 let sges = &sges(raw.sg_list, count(raw.num_sge)?);
-                post(
-                    model,
-                    wire,
-                    id,
-                    &RecvRequest {
-                        id: raw.wr_id,
-                        sges,
-                    },
-                )
-                .map_err(Failure::of_misuse)?;
+                post(model, wire, id, &RecvRequest { id: raw.wr_id, sges })
+                    .map_err(Failure::of_misuse)?;
                 next = raw.next;
             }
             Ok(())

@@ -23,11 +23,7 @@ impl Call<'_> {
     /// The topology's index of a port.
     fn locate(&mut self, port: u32) -> Result<usize, Errno> {
         let port = port.try_into().map_err(|_| Errno::EINVAL)?;
-        self.state
-            .wire
-            .setup
-            .machine
-            .nic_of(self.nic().device, port)
+        self.state.wire.setup.machine.nic_of(self.nic().device, port)
     }
 
     fn gids(&mut self, port: u32) -> Result<Vec<ibv_gid_entry>, Errno> {
@@ -43,12 +39,7 @@ impl Call<'_> {
             },
             ndev_ifindex: 0,
         };
-        Ok(setup
-            .machine
-            .gids(setup.node, nic)
-            .into_iter()
-            .map(entry)
-            .collect())
+        Ok(setup.machine.gids(setup.node, nic).into_iter().map(entry).collect())
     }
 }
 
@@ -87,11 +78,7 @@ fn device_attributes(info: &DeviceInfo) -> ibv_device_attr {
         max_qp_rd_atom: reads,
         max_res_rd_atom: reads * PLENTY,
         max_qp_init_rd_atom: reads,
-        atomic_cap: if info.atomics {
-            IBV_ATOMIC_HCA
-        } else {
-            IBV_ATOMIC_NONE
-        },
+        atomic_cap: if info.atomics { IBV_ATOMIC_HCA } else { IBV_ATOMIC_NONE },
         max_srq: PLENTY,
         max_srq_wr: info.max_srq_depth.cast_signed(),
         max_srq_sge: info.max_sges.cast_signed(),
@@ -106,17 +93,9 @@ fn width_and_speed(rate_mbps: u32) -> (u8, u8) {
     const WIDTHS: [(u8, u32); 5] = [(2, 4), (1, 1), (16, 2), (4, 8), (8, 12)];
     const LANE_MBPS: [u32; 8] = [2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000];
     let choices = WIDTHS.into_iter().flat_map(|(width, lanes)| {
-        (0..8).map(move |bit| {
-            (
-                (lanes * LANE_MBPS[bit]).abs_diff(rate_mbps),
-                (width, 1 << bit),
-            )
-        })
+        (0..8).map(move |bit| ((lanes * LANE_MBPS[bit]).abs_diff(rate_mbps), (width, 1 << bit)))
     });
-    choices
-        .min_by_key(|&(error, _)| error)
-        .expect("there are some")
-        .1
+    choices.min_by_key(|&(error, _)| error).expect("there are some").1
 }
 
 fn port_attributes(info: &PortInfo, gids: usize) -> ibv_port_attr {
@@ -146,11 +125,7 @@ fn port_attributes(info: &PortInfo, gids: usize) -> ibv_port_attr {
             LinkLayer::InfiniBand => IBV_LINK_LAYER_INFINIBAND as u8,
             LinkLayer::Ethernet => IBV_LINK_LAYER_ETHERNET as u8,
         },
-        flags: if info.route_required {
-            ROUTE_REQUIRED
-        } else {
-            0
-        },
+        flags: if info.route_required { ROUTE_REQUIRED } else { 0 },
         ..Default::default()
     }
 }

@@ -52,16 +52,10 @@ impl Call<'_> {
         };
         let (nic, device) = (self.name.nic, self.nic().device as u32);
         let (model, wire) = self.model();
-        let owner = Owner {
-            member: wire.member.id,
-            node: wire.setup.node as u32,
-            device,
-        };
+        let owner = Owner { member: wire.member.id, node: wire.setup.node as u32, device };
         let number = wire.shared.new_qp(owner);
-        let number = number.ok_or(Refusal::new(
-            Errno::ENOMEM,
-            "the run has used up its queue pair numbers",
-        ))?;
+        let number = number
+            .ok_or(Refusal::new(Errno::ENOMEM, "the run has used up its queue pair numbers"))?;
         wanted.cap = attributes::raw_capacity(model.create_qp(wire, number, setup)?);
         wire.pairs.insert(number, Pair::of(nic));
         let base = ibv_qp {
@@ -89,9 +83,7 @@ impl Call<'_> {
         self.state.settle();
         let qp = self.id() as u32;
         let (model, wire) = self.model();
-        model
-            .modify_qp(wire, qp, attributes)
-            .map_err(Failure::of_misuse)?;
+        model.modify_qp(wire, qp, attributes).map_err(Failure::of_misuse)?;
         // Whichever end is set up last is heard by one that is ready to compare.
         if let (Some(ours), Some(route)) = (model.fresh_connection(qp), wire.pairs[&qp].route) {
             let body = Body::Connected(ours, wire.call.caller);

@@ -44,12 +44,7 @@ unsafe fn unmap_registered(address: *mut c_void, len: usize) -> Option<()> {
     let mut state = process.try_enter(PATIENCE)?;
     state.settle();
     let unmapped = ("it is unmapped", state.wire.origin());
-    state.wire.report(freed_while_registered(
-        start,
-        len as u64,
-        first.caller,
-        unmapped,
-    ));
+    state.wire.report(freed_while_registered(start, len as u64, first.caller, unmapped));
     // SAFETY: see above.
     let kept = Arc::new(unsafe { Kept::take(address, len) }?);
     for region in regions {

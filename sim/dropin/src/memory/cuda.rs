@@ -124,11 +124,7 @@ impl Engines {
                 check((driver.create_stream)(&mut stream, NON_BLOCKING, PRIORITY))
             })?;
         }
-        let engine = Engine {
-            driver,
-            context,
-            stream,
-        };
+        let engine = Engine { driver, context, stream };
         self.0.push((key, engine));
         Ok(engine)
     }

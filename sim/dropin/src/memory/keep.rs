@@ -30,13 +30,8 @@ impl Kept {
                 to: to.expose_provenance() as u64,
                 len,
             })?;
-            let moved = libc::mremap(
-                address,
-                len,
-                len,
-                libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED,
-                to,
-            );
+            let moved =
+                libc::mremap(address, len, len, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, to);
             (moved == to).then_some(kept)
         }
     }

@@ -71,9 +71,7 @@ impl Pin {
         let fault = |reason: String| Refusal::new(Errno::EFAULT, reason);
         let gpu = match Allocation::at(span.address()) {
             Some(allocation) if !allocation.rdma_capable => {
-                return Err(fault(format!(
-                    "the GPU memory at {span:?} is not RDMA-capable"
-                )));
+                return Err(fault(format!("the GPU memory at {span:?} is not RDMA-capable")));
             }
             Some(_) if Allocation::at(span.end() - 1).is_none() => {
                 return Err(fault(format!("{span:?} leaves its GPU allocation")));
@@ -85,11 +83,7 @@ impl Pin {
             }),
             None => {
                 let listing = fs::read("/proc/self/maps").unwrap_or_default();
-                let (right, use_) = if writable {
-                    ('w', "writing")
-                } else {
-                    ('r', "reading")
-                };
+                let (right, use_) = if writable { ('w', "writing") } else { ('r', "reading") };
                 let range = span.address()..span.end();
                 if !maps::covers(&String::from_utf8_lossy(&listing), range, right) {
                     return Err(fault(format!("not all of {span:?} is mapped for {use_}")));
@@ -115,10 +109,7 @@ impl Pin {
     /// The bytes that requests know as `span`.
     pub fn piece(&self, span: Span, now: Picos) -> Piece {
         let address = self.whole.address + (span.address() - self.iova);
-        let address = self
-            .forwarding
-            .get()
-            .map_or(address, |kept| kept.new_address(address));
+        let address = self.forwarding.get().map_or(address, |kept| kept.new_address(address));
         let block = address / BLOCK_BYTES;
         let is_short = !self.whole.on_gpu() && address + span.len <= (block + 1) * BLOCK_BYTES;
         let mut is_fresh = (self.looked_at.get())
@@ -127,12 +118,7 @@ impl Pin {
             self.looked_at.set(Some((now, block)));
             is_fresh = true;
         }
-        Piece {
-            address,
-            is_fresh,
-            len: span.len as usize,
-            ..self.whole
-        }
+        Piece { address, is_fresh, len: span.len as usize, ..self.whole }
     }
 }
 
@@ -145,12 +131,8 @@ fn is_mapped(address: u64, len: usize) -> bool {
     // SAFETY: an asynchronous `msync` only looks at the mappings. It is made raw because libc's
     // is a cancellation point.
     unsafe {
-        libc::syscall(
-            libc::SYS_msync,
-            address - in_page,
-            len + in_page as usize,
-            libc::MS_ASYNC,
-        ) == 0
+        libc::syscall(libc::SYS_msync, address - in_page, len + in_page as usize, libc::MS_ASYNC)
+            == 0
     }
 }
 
@@ -165,10 +147,9 @@ impl Piece {
 
     pub fn check(&self) -> Result<(), Unreachable> {
         let present = match self.gpu {
-            Some(Gpu {
-                first: (address, id),
-                ..
-            }) => Allocation::at(address).is_some_and(|now| now.buffer_id == id),
+            Some(Gpu { first: (address, id), .. }) => {
+                Allocation::at(address).is_some_and(|now| now.buffer_id == id)
+            }
             None => self.is_fresh || is_mapped(self.address, self.len),
         };
         present.then_some(()).ok_or(Unreachable::Freed)
@@ -177,10 +158,7 @@ impl Piece {
     pub fn read(&self, into: &mut [u8]) -> Result<(), Unreachable> {
         self.check()?;
         if let Some(gpu) = self.gpu {
-            return gpu
-                .engine
-                .download(into, self.address)
-                .map_err(Unreachable::Cuda);
+            return gpu.engine.download(into, self.address).map_err(Unreachable::Cuda);
         }
         // SAFETY: the program has lent these bytes to the NIC, and they are mapped.
         unsafe { ptr::copy_nonoverlapping(self.pointer(), into.as_mut_ptr(), into.len()) };
@@ -191,10 +169,7 @@ impl Piece {
     pub fn write(&self, from: &[u8]) -> Result<(), Unreachable> {
         self.check()?;
         if let Some(gpu) = self.gpu {
-            return gpu
-                .engine
-                .upload(self.address, from)
-                .map_err(Unreachable::Cuda);
+            return gpu.engine.upload(self.address, from).map_err(Unreachable::Cuda);
         }
         let (bulk, last) = from.split_at(from.len().saturating_sub(8));
         // SAFETY: as in `read`.

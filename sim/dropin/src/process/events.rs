@@ -60,10 +60,7 @@ impl Bell {
     /// The calls are made raw because libc's are cancellation points, and the lock is held.
     fn show(&mut self, events: usize) {
         let mut count = events.saturating_sub(self.tokens) as u64;
-        let buffer = libc::iovec {
-            iov_base: (&raw mut count).cast(),
-            iov_len: 8,
-        };
+        let buffer = libc::iovec { iov_base: (&raw mut count).cast(), iov_len: 8 };
         // SAFETY: the buffer is a local of that size.
         unsafe {
             if events > self.tokens {
@@ -99,11 +96,7 @@ pub struct Events {
 
 impl Events {
     pub fn new() -> io::Result<Self> {
-        Ok(Self {
-            bell: Bell::new()?,
-            waiting: VecDeque::new(),
-            channels: FxHashMap::default(),
-        })
+        Ok(Self { bell: Bell::new()?, waiting: VecDeque::new(), channels: FxHashMap::default() })
     }
 }
 
@@ -126,11 +119,7 @@ impl State {
             let Some(nic) = self.nics.get_mut(&id) else {
                 continue;
             };
-            let Events {
-                bell,
-                waiting,
-                channels,
-            } = &mut nic.events;
+            let Events { bell, waiting, channels } = &mut nic.events;
             let raised = std::iter::from_fn(|| nic.model.next_event_about());
             waiting.extend(raised.map(|(event, queue)| (event, queue.or(queue_pair_of(event)))));
             waiting.retain(|&(_, about)| self.handles.address_of(id, about).is_some());

@@ -82,10 +82,7 @@ impl Handles {
     }
 
     pub fn destroyer_of<Raw>(&self, handle: *const Raw) -> Option<Caller> {
-        let found = self
-            .destroyed
-            .iter()
-            .rfind(|(address, ..)| *address == handle.addr());
+        let found = self.destroyed.iter().rfind(|(address, ..)| *address == handle.addr());
         found.map(|&(_, caller, _)| caller)
     }
 }

@@ -108,10 +108,7 @@ impl Process {
         *unsafe { &*SLOT.load(Acquire) }.get_or_init(|| {
             let setup = Setup::get()?;
             let explain = |error: &io::Error| {
-                report::broken(
-                    &setup.settings,
-                    &format!("a process cannot join the run: {error}"),
-                );
+                report::broken(&setup.settings, &format!("a process cannot join the run: {error}"));
             };
             Self::start(setup).inspect_err(explain).ok()
         })
@@ -132,16 +129,9 @@ impl Process {
         });
         // Under Yama, this lets the run's other processes, and no others, land writes here.
         // SAFETY: it takes no pointer.
-        unsafe {
-            libc::prctl(
-                libc::PR_SET_PTRACER,
-                libc::c_ulong::from(setup.settings.launcher),
-            )
-        };
+        unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::c_ulong::from(setup.settings.launcher)) };
         let shared = &*Box::leak(Box::new(Shared::open(&setup.settings.shared)?));
-        let member = shared
-            .join()
-            .ok_or_else(|| io::Error::other("it has had too many"))?;
+        let member = shared.join().ok_or_else(|| io::Error::other("it has had too many"))?;
         let member = &*Box::leak(Box::new(member));
         let state = State {
             nics: FxHashMap::default(),

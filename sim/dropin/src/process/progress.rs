@@ -43,10 +43,7 @@ impl State {
             self.drive(qp, |model, wire| model.on_timer(wire, qp, timer));
         }
         let now = self.wire.now;
-        self.wire
-            .peers
-            .values_mut()
-            .for_each(|peer| peer.remind(now));
+        self.wire.peers.values_mut().for_each(|peer| peer.remind(now));
         if now >= self.next_sweep {
             self.next_sweep = now + SWEEP_INTERVAL;
             self.sweep();
@@ -56,16 +53,11 @@ impl State {
     }
 
     pub fn next_deadline(&self) -> Picos {
-        self.next_sweep
-            .min(self.wire.next_timer().unwrap_or(Picos::MAX))
+        self.next_sweep.min(self.wire.next_timer().unwrap_or(Picos::MAX))
     }
 
     fn drive(&mut self, qp: u32, action: impl FnOnce(&mut Context<Wire>, &mut Wire)) {
-        let nic = self
-            .wire
-            .pairs
-            .get(&qp)
-            .and_then(|pair| self.nics.get_mut(&pair.nic));
+        let nic = self.wire.pairs.get(&qp).and_then(|pair| self.nics.get_mut(&pair.nic));
         if let Some(nic) = nic {
             action(&mut nic.model, &mut self.wire);
         }
@@ -75,11 +67,7 @@ impl State {
         let Wire { shared, member, .. } = self.wire;
         for link in Reader::accept(shared, member, &mut self.known_link) {
             let writer = shared.member(link.writer());
-            self.wire.inboxes.push(Inbox {
-                writer,
-                link,
-                sample: (0, 0),
-            });
+            self.wire.inboxes.push(Inbox { writer, link, sample: (0, 0) });
         }
         let mut busy = false;
         for inbox in 0..self.wire.inboxes.len() {
@@ -95,10 +83,7 @@ impl State {
         self.wire.close_windows();
         self.settling = true;
         for inbox in 0..self.wire.inboxes.len() {
-            self.deliver_until(
-                inbox,
-                self.wire.inboxes[inbox].link.landing().until.load(Acquire),
-            );
+            self.deliver_until(inbox, self.wire.inboxes[inbox].link.landing().until.load(Acquire));
         }
         self.settling = false;
         self.wire.announce();
@@ -118,61 +103,34 @@ impl State {
 
     fn deliver(&mut self, from: MemberId, Message { qp, body }: Message, data: Data) {
         match body {
-            Body::Request {
-                from_qp,
-                ticket,
-                header,
-            } => {
-                let request = header.with(if ticket.way == Way::Landed {
-                    Data::Landed
-                } else {
-                    data
-                });
-                self.drive(qp, |model, wire| {
-                    model.on_packet(wire, qp, Packet::Request(request))
-                });
+            Body::Request { from_qp, ticket, header } => {
+                let request =
+                    header.with(if ticket.way == Way::Landed { Data::Landed } else { data });
+                self.drive(qp, |model, wire| model.on_packet(wire, qp, Packet::Request(request)));
                 // A reply goes to the queue pair's own peer, so a stranger hears nothing.
                 let route = self.wire.pairs.get(&qp).and_then(|pair| pair.route);
                 let is_peer = route.is_some_and(|route| route.qp == from_qp);
                 let mut result = None;
                 let reply = (self.wire.reply.take().filter(|_| is_peer)).map(|reply| {
-                    (
-                        reply.index,
-                        with_data(reply.answer, |data| result = Some(data)),
-                    )
+                    (reply.index, with_data(reply.answer, |data| result = Some(data)))
                 });
                 let window = self.wire.window.take().filter(|_| !self.settling);
-                let body = Body::Receipt {
-                    ticket,
-                    reply,
-                    window,
-                };
-                self.wire
-                    .push(from, Message { qp: from_qp, body }, result.as_ref());
+                let body = Body::Receipt { ticket, reply, window };
+                self.wire.push(from, Message { qp: from_qp, body }, result.as_ref());
             }
-            Body::Receipt {
-                ticket,
-                reply,
-                window,
-            } => {
+            Body::Receipt { ticket, reply, window } => {
                 let answer = reply.map(|(_, answer)| answer);
                 if self.wire.take_receipt(from, qp, ticket, answer, window)
                     && let Some((index, answer)) = reply
                 {
                     let (answer, note) = (with_data(answer, |()| data), Note::default());
-                    let reply = Packet::Reply(Reply {
-                        index,
-                        answer,
-                        note,
-                    });
+                    let reply = Packet::Reply(Reply { index, answer, note });
                     self.drive(qp, |model, wire| model.on_packet(wire, qp, reply));
                 }
                 self.release(qp);
             }
             Body::Connected(theirs, caller) => self.drive(qp, |model, wire| {
-                let mismatch = model
-                    .fresh_connection(qp)
-                    .and_then(|ours| theirs.mismatch(&ours));
+                let mismatch = model.fresh_connection(qp).and_then(|ours| theirs.mismatch(&ours));
                 if let Some(mut violation) = mismatch {
                     let mut ends = [(theirs.qp, caller), (qp, wire.pairs[&qp].connected)];
                     ends.sort_by_key(|&(qp, _)| qp);

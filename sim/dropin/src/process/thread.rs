@@ -28,9 +28,7 @@ impl Process {
         unsafe {
             libc::sigfillset(all.as_mut_ptr());
             libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-            let spawned = thread::Builder::new()
-                .name("gdrkit-nic".to_owned())
-                .spawn(run);
+            let spawned = thread::Builder::new().name("gdrkit-nic".to_owned()).spawn(run);
             libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
             spawned?;
         }
@@ -88,10 +86,7 @@ impl Process {
             }
             state.wire.sleeps_until = until;
             drop(state);
-            self.member.wait(
-                rings,
-                Duration::from_nanos(until.saturating_sub(now) / 1000),
-            );
+            self.member.wait(rings, Duration::from_nanos(until.saturating_sub(now) / 1000));
         }
         self.member.set_asleep(false);
     }

@@ -66,12 +66,7 @@ impl<M> End<M> {
 
     fn open(shared: &Shared, offset: u64) -> Self {
         const { assert!(align_of::<M>() <= align_of::<Prefix>()) };
-        let granule = |offset| {
-            shared.map(Extent {
-                offset,
-                bytes: GRANULE,
-            })
-        };
+        let granule = |offset| shared.map(Extent { offset, bytes: GRANULE });
         Self {
             control: granule(offset),
             ring: granule(offset + GRANULE),
@@ -103,11 +98,7 @@ impl<M> End<M> {
     fn record(&self) -> (*mut Prefix, *mut M, *mut u8) {
         let start = self.ring.start.as_ptr().wrapping_add(self.index() as usize);
         let message = start.wrapping_add(size_of::<Prefix>());
-        (
-            start.cast(),
-            message.cast(),
-            start.wrapping_add(Self::HEAD_BYTES as usize),
-        )
+        (start.cast(), message.cast(), start.wrapping_add(Self::HEAD_BYTES as usize))
     }
 
     /// Starts to fetch the next lines from the other end's core, all at once.
@@ -158,11 +149,7 @@ impl<M: Copy> Writer<M> {
             end.control().previous_link.store(previous, Relaxed);
             Some(offset)
         });
-        Self {
-            end,
-            read: 0,
-            announced: 0,
-        }
+        Self { end, read: 0, announced: 0 }
     }
 
     /// Whether `bytes` fit, with a line left for a move.
@@ -182,10 +169,7 @@ impl<M: Copy> Writer<M> {
         payload_bytes: u64,
         fill: impl FnOnce(&mut [u8]),
     ) {
-        let (bytes, to_end) = (
-            End::<M>::record_bytes(payload_bytes),
-            self.end.bytes_to_end(),
-        );
+        let (bytes, to_end) = (End::<M>::record_bytes(payload_bytes), self.end.bytes_to_end());
         let skipped = if bytes > to_end { to_end } else { 0 };
         let turn = match self.has_room(skipped + bytes) {
             true => (skipped > 0).then_some(Prefix::Wrap),
@@ -206,22 +190,14 @@ impl<M: Copy> Writer<M> {
             fill(slice::from_raw_parts_mut(payload, payload_bytes as usize));
         }
         self.end.position += bytes;
-        self.end
-            .control()
-            .written
-            .0
-            .store(self.end.position, Release);
+        self.end.control().written.0.store(self.end.position, Release);
         self.end.prefetch(PREFETCHED_BYTES, true);
     }
 
     pub fn announce(&mut self) {
         if !self.is_announced() {
             self.announced = self.end.position;
-            self.end
-                .control()
-                .announced
-                .0
-                .store(self.announced, Release);
+            self.end.control().announced.0.store(self.announced, Release);
         }
     }
 
@@ -282,8 +258,7 @@ impl<M: Copy> Reader<M> {
     /// The oldest message before position `limit`. Its payload lasts until [`Self::pop`].
     pub fn peek(&mut self, shared: &Shared, limit: u64) -> Option<(M, *const [u8])> {
         while self.0.position < limit {
-            self.0
-                .prefetch((limit - self.0.position).min(PREFETCHED_BYTES), false);
+            self.0.prefetch((limit - self.0.position).min(PREFETCHED_BYTES), false);
             let (prefix, message, payload) = self.0.record();
             // SAFETY: the writer, which is this same library, has finished the record.
             match unsafe { prefix.read() } {
@@ -338,15 +313,11 @@ mod tests {
             let mut writer = Writer::open(&shared, member.id, &member);
             let mut reader = Reader::accept(&shared, &member, &mut 0).remove(0);
             let mut random = fastrand::Rng::with_seed(seed);
-            let lens: Vec<usize> = (0..2000)
-                .map(|_| random.usize(..1 << (seed % 18)))
-                .collect();
+            let lens: Vec<usize> = (0..2000).map(|_| random.usize(..1 << (seed % 18))).collect();
             std::thread::scope(|scope| {
                 scope.spawn(|| {
                     for (index, &len) in lens.iter().enumerate() {
-                        writer.push(&shared, &member, index, len as u64, |to| {
-                            to.fill(index as u8)
-                        });
+                        writer.push(&shared, &member, index, len as u64, |to| to.fill(index as u8));
                     }
                 });
                 let mut next = 0;

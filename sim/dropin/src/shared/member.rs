@@ -46,10 +46,7 @@ pub struct Member {
 impl Shared {
     pub fn member(&self, id: MemberId) -> Member {
         let offset = u64::from(id) * SLICE_BYTES;
-        let mapping = self.map(Extent {
-            offset,
-            bytes: GRANULE,
-        });
+        let mapping = self.map(Extent { offset, bytes: GRANULE });
         Member { id, mapping }
     }
 
@@ -128,10 +125,7 @@ impl Member {
     /// A new range of the member's slice.
     pub(super) fn allocate(&self, bytes: u64) -> Extent {
         let start = GRANULE + self.record().allocated.fetch_add(bytes, Relaxed);
-        assert!(
-            start + bytes <= SLICE_BYTES,
-            "a process's links have used up 1 TiB"
-        );
+        assert!(start + bytes <= SLICE_BYTES, "a process's links have used up 1 TiB");
         let offset = self.mapping.extent.offset + start;
         Extent { offset, bytes }
     }
@@ -169,13 +163,7 @@ impl Member {
         let bell = self.record().bell.as_ptr();
         // SAFETY: both pointers are live.
         unsafe {
-            libc::syscall(
-                libc::SYS_futex,
-                bell,
-                libc::FUTEX_WAIT,
-                rings,
-                ptr::from_ref(&limit),
-            )
+            libc::syscall(libc::SYS_futex, bell, libc::FUTEX_WAIT, rings, ptr::from_ref(&limit))
         };
     }
 }

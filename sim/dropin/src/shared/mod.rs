@@ -106,13 +106,7 @@ fn map(file: &File, extent: Extent) -> io::Result<Mapping> {
 impl Shared {
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::options().read(true).write(true).open(path)?;
-        let header = map(
-            &file,
-            Extent {
-                offset: 0,
-                bytes: GRANULE,
-            },
-        )?;
+        let header = map(&file, Extent { offset: 0, bytes: GRANULE })?;
         Ok(Self { file, header })
     }
 
@@ -125,10 +119,7 @@ impl Shared {
     /// Running out of address space ends the process, as it does in any other allocation.
     fn map(&self, extent: Extent) -> Mapping {
         map(&self.file, extent).unwrap_or_else(|error| {
-            eprintln!(
-                "gdrkit exec: cannot map {} bytes for packets: {error}",
-                extent.bytes
-            );
+            eprintln!("gdrkit exec: cannot map {} bytes for packets: {error}", extent.bytes);
             std::process::abort()
         })
     }
@@ -157,30 +148,17 @@ impl Shared {
     /// A number that no queue pair of the run has had.
     pub fn new_qp(&self, owner: Owner) -> Option<u32> {
         let next = |count| (FIRST_QP + count < QP_LIMIT).then_some(count + 1);
-        let number = FIRST_QP
-            + self
-                .header()
-                .qps
-                .fetch_update(Relaxed, Relaxed, next)
-                .ok()?;
+        let number = FIRST_QP + self.header().qps.fetch_update(Relaxed, Relaxed, next).ok()?;
         let entry = [owner.member, owner.node, owner.device].map(u32::to_ne_bytes);
-        self.file
-            .write_all_at(entry.as_flattened(), owner_offset(number))
-            .ok()?;
+        self.file.write_all_at(entry.as_flattened(), owner_offset(number)).ok()?;
         Some(number)
     }
 
     pub fn owner(&self, qp: u32) -> Option<Owner> {
         let mut entry = [[0; 4]; 3];
-        self.file
-            .read_exact_at(entry.as_flattened_mut(), owner_offset(qp))
-            .ok()?;
+        self.file.read_exact_at(entry.as_flattened_mut(), owner_offset(qp)).ok()?;
         let [member, node, device] = entry.map(u32::from_ne_bytes);
-        (member != 0).then_some(Owner {
-            member,
-            node,
-            device,
-        })
+        (member != 0).then_some(Owner { member, node, device })
     }
 }
 

@@ -62,9 +62,7 @@ impl Faults {
             ),
             waiting: (0..settings.faults.len()).collect(),
             losing: Vec::new(),
-            down: ports
-                .filter(|&(node, nic)| cluster.is_nic_dead(node, nic))
-                .collect(),
+            down: ports.filter(|&(node, nic)| cluster.is_nic_dead(node, nic)).collect(),
             dead: FxHashSet::default(),
             partitions: FxHashSet::default(),
             news: Vec::new(),
@@ -94,9 +92,7 @@ impl Faults {
             let trigger = Trigger::Post(self.header.posts.fetch_add(1, Relaxed) + 1);
             for &index in &self.waiting {
                 if self.settings.faults[index].1 == trigger {
-                    self.header.faults[index]
-                        .fired_at
-                        .store(now.max(1), Relaxed);
+                    self.header.faults[index].fired_at.store(now.max(1), Relaxed);
                 }
             }
             self.advance(now);
@@ -115,11 +111,8 @@ impl Faults {
                 Some(self.header.faults[index].fired_at.load(Relaxed)).filter(|&at| at > 0)
             }
         };
-        let mut due: Vec<_> = self
-            .waiting
-            .iter()
-            .filter_map(|&index| Some((time(index)?, index)))
-            .collect();
+        let mut due: Vec<_> =
+            self.waiting.iter().filter_map(|&index| Some((time(index)?, index))).collect();
         due.sort_unstable();
         for (_, index) in due {
             self.waiting.retain(|&waiting| waiting != index);

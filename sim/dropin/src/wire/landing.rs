@@ -61,8 +61,7 @@ pub struct Windows(Vec<Window>);
 
 impl Windows {
     pub fn add(&mut self, window: Window) {
-        self.0
-            .retain(|held| held.key != window.key && held.epoch == window.epoch);
+        self.0.retain(|held| held.key != window.key && held.epoch == window.epoch);
         if self.0.len() == WINDOWS_PER_PAIR {
             self.0.remove(0);
         }
@@ -76,14 +75,9 @@ impl Windows {
     /// Where a write lands, if a window of the target's present epoch takes it.
     pub fn place(&self, to: Remote, len: u64, epoch: u64) -> Option<Place> {
         let window = self.0.iter().find(|window| window.key == to.key)?;
-        let fits = window
-            .span
-            .contains(Ptr::from_address(to.address).span(len));
+        let fits = window.span.contains(Ptr::from_address(to.address).span(len));
         (fits && (1..=window.longest).contains(&len) && window.epoch == epoch).then(|| Place {
-            target: range(
-                window.address + (to.address - window.span.address()),
-                len as usize,
-            ),
+            target: range(window.address + (to.address - window.span.address()), len as usize),
             epoch,
         })
     }
@@ -130,10 +124,7 @@ impl Peer {
             // The message goes first, so that it is there for a target that sees the bytes. Its
             // answer is taken only after the copy, since this process's lock is held.
             self.link.push(shared, &self.member, message, 0, |_| ());
-            self.link
-                .landing()
-                .until
-                .store(self.link.written(), Release);
+            self.link.landing().until.store(self.link.written(), Release);
             self.link.announce();
             let (pid, count) = (self.member.pid(), sources.len() as _);
             // SAFETY: it only reads this process's memory, and the target has granted its own.

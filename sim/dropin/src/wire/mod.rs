@@ -36,16 +36,11 @@ use peer::{Inbox, Pair, Peer, Route};
 pub const MICROSECOND: Picos = 1_000_000;
 
 pub fn picos(duration: Duration) -> Picos {
-    (duration.as_nanos() * 1000)
-        .try_into()
-        .unwrap_or(Picos::MAX)
+    (duration.as_nanos() * 1000).try_into().unwrap_or(Picos::MAX)
 }
 
 fn monotonic_ns() -> u64 {
-    let mut time = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the pointer is to a local.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
     time.tv_sec.cast_unsigned() * 1_000_000_000 + time.tv_nsec.cast_unsigned()
@@ -88,9 +83,7 @@ impl Data {
             return Ok(());
         };
         pieces.iter().try_for_each(|piece| {
-            let part = into
-                .split_off_mut(..piece.len)
-                .expect("it has their length");
+            let part = into.split_off_mut(..piece.len).expect("it has their length");
             piece.read(part).map_err(|why| (why, *piece))
         })
     }
@@ -163,9 +156,7 @@ impl Wire {
     }
 
     pub fn read_clock(&mut self) {
-        self.now = monotonic_ns()
-            .saturating_sub(self.started_ns)
-            .saturating_mul(1000);
+        self.now = monotonic_ns().saturating_sub(self.started_ns).saturating_mul(1000);
     }
 
     pub fn next_timer(&self) -> Option<Picos> {
@@ -175,14 +166,7 @@ impl Wire {
     pub fn take_due_timer(&mut self) -> Option<(u32, Timer)> {
         self.next_timer().filter(|&at| at <= self.now)?;
         let Reverse((_, qp, is_retry)) = self.timers.pop()?;
-        Some((
-            qp,
-            if is_retry {
-                Timer::Retry
-            } else {
-                Timer::Transmit
-            },
-        ))
+        Some((qp, if is_retry { Timer::Retry } else { Timer::Transmit }))
     }
 
     fn check_copy(&mut self, outcome: Copied) {
@@ -245,33 +229,15 @@ impl Environment for Wire {
     fn connect(&mut self, qp: u32, peer: &PeerAddress, peer_qp: u32) -> Result<(), Errno> {
         let device = self.shared.owner(qp).expect("it was made here").device;
         let local = self.setup.machine.nic_of(device as usize, peer.port)?;
-        let remote = self
-            .setup
-            .machine
-            .resolve_peer(self.setup.node, local, peer)?;
-        let route = remote
-            .zip(self.shared.owner(peer_qp))
-            .and_then(|(remote, owner)| {
-                let is_there = owner.node as usize == remote.0
-                    && self
-                        .setup
-                        .port_of(owner.device as usize, remote.1)
-                        .is_some();
-                let ends = Ends {
-                    local: (self.setup.node, local),
-                    remote,
-                };
-                is_there.then_some(Route {
-                    member: owner.member,
-                    qp: peer_qp,
-                    ends,
-                })
-            });
+        let remote = self.setup.machine.resolve_peer(self.setup.node, local, peer)?;
+        let route = remote.zip(self.shared.owner(peer_qp)).and_then(|(remote, owner)| {
+            let is_there = owner.node as usize == remote.0
+                && self.setup.port_of(owner.device as usize, remote.1).is_some();
+            let ends = Ends { local: (self.setup.node, local), remote };
+            is_there.then_some(Route { member: owner.member, qp: peer_qp, ends })
+        });
         route.inspect(|route| self.meet(route.member));
-        self.pairs
-            .get_mut(&qp)
-            .expect("it was made here")
-            .reroute(route, self.call.caller);
+        self.pairs.get_mut(&qp).expect("it was made here").reroute(route, self.call.caller);
         Ok(())
     }
 
@@ -305,10 +271,7 @@ impl Environment for Wire {
                     summary: format!("an inline request names GPU memory, at {span:?}"),
                     evidence: vec![("the request is posted".to_owned(), self.origin())],
                 });
-                return Err(Refusal::new(
-                    Errno::EFAULT,
-                    "the CPU cannot read GPU memory",
-                ));
+                return Err(Refusal::new(Errno::EFAULT, "the CPU cannot read GPU memory"));
             }
             let start = ptr::with_exposed_provenance(span.address() as usize);
             // SAFETY: the caller of an inline post vouches for its bytes, as with a real NIC.
@@ -319,9 +282,7 @@ impl Environment for Wire {
 
     fn gather(&mut self, _: Dma<'_, Self>, from: &[Segment<'_, Self>]) -> Data {
         Data::Registered(
-            from.iter()
-                .map(|segment| segment.pin.piece(segment.span, self.now))
-                .collect(),
+            from.iter().map(|segment| segment.pin.piece(segment.span, self.now)).collect(),
         )
     }
 
@@ -366,9 +327,7 @@ impl Environment for Wire {
     }
 
     fn report_remote(&mut self, mut violation: Violation<Caller>, request: &Note) {
-        violation
-            .evidence
-            .insert(0, ("the request was posted".to_owned(), request.caller));
+        violation.evidence.insert(0, ("the request was posted".to_owned(), request.caller));
         self.report(violation);
     }
 

@@ -69,20 +69,12 @@ pub struct Pair {
 
 impl Pair {
     pub fn of(nic: usize) -> Self {
-        Self {
-            nic,
-            ..Self::default()
-        }
+        Self { nic, ..Self::default() }
     }
 
     pub fn reroute(&mut self, route: Option<Route>, connected: Caller) {
         let connection = self.connection.wrapping_add(1);
-        *self = Self {
-            route,
-            connected,
-            connection,
-            ..Self::of(self.nic)
-        };
+        *self = Self { route, connected, connection, ..Self::of(self.nic) };
     }
 
     pub fn awaits_receipt(&self) -> bool {
@@ -120,10 +112,9 @@ impl Wire {
         self.meet(to);
         let peer = self.peers.get_mut(&to).expect("just met");
         let (len, mut outcome) = (data.map_or(0, Data::len), Ok(()));
-        peer.link
-            .push(self.shared, &peer.member, message, len as u64, |payload| {
-                outcome = data.map_or(Ok(()), |data| data.read(payload));
-            });
+        peer.link.push(self.shared, &peer.member, message, len as u64, |payload| {
+            outcome = data.map_or(Ok(()), |data| data.read(payload));
+        });
         peer.awaits_since = None;
         match message.body {
             Body::Receipt { ticket, .. } if ticket.bytes <= SHORT_BYTES && data.is_none() => {
@@ -137,29 +128,19 @@ impl Wire {
 
     /// Lets every peer hear of its receipts.
     pub fn announce(&mut self) {
-        self.peers
-            .values_mut()
-            .for_each(|peer| peer.link.announce());
+        self.peers.values_mut().for_each(|peer| peer.link.announce());
     }
 
     /// The same, but for peers that poll for the receipt of a write, which the program is likely to
     /// answer with one of its own.
     pub fn announce_unawaited(&mut self) {
-        let peers = self
-            .peers
-            .values_mut()
-            .filter(|peer| peer.awaits_since.is_none());
+        let peers = self.peers.values_mut().filter(|peer| peer.awaits_since.is_none());
         peers.for_each(|peer| peer.link.announce());
     }
 
     pub(super) fn send_request(&mut self, qp: u32, request: &Request<Self>) -> Sent {
-        let pair = self
-            .pairs
-            .get_mut(&qp)
-            .expect("the model's queue pairs are known");
-        let route = pair
-            .route
-            .filter(|route| self.faults.passes(route.ends, Leg::Request));
+        let pair = self.pairs.get_mut(&qp).expect("the model's queue pairs are known");
+        let route = pair.route.filter(|route| self.faults.passes(route.ends, Leg::Request));
         let Some((route, peer)) =
             route.and_then(|route| Some((route, self.peers.get_mut(&route.member)?)))
         else {
@@ -172,26 +153,15 @@ impl Wire {
         let follows_a_rider = pair.unanswered[Way::Riding as usize] > 0;
         let ticket = |way| {
             let bytes = if way == Way::Landed { 0 } else { request.len };
-            Ticket {
-                connection,
-                way,
-                bytes,
-                is_awaited,
-            }
+            Ticket { connection, way, bytes, is_awaited }
         };
         let message = |way| Message {
             qp: route.qp,
-            body: Body::Request {
-                from_qp: qp,
-                ticket: ticket(way),
-                header: Header::of(request),
-            },
+            body: Body::Request { from_qp: qp, ticket: ticket(way), header: Header::of(request) },
         };
         let direct = match (request.operation, &request.data) {
             (Operation::Write(to), Some(data)) => {
-                let place = pair
-                    .windows
-                    .place(to, request.len, peer.member.epoch().load(Relaxed));
+                let place = pair.windows.place(to, request.len, peer.member.epoch().load(Relaxed));
                 place.and_then(|place| Some((place, data.sources()?)))
             }
             _ => None,
@@ -213,11 +183,7 @@ impl Wire {
         peer.unanswered_bytes += ticket(way).bytes;
         pair.habit.sends_bursts |= follows_a_rider;
         pair.held = pair.should_hold(peer);
-        let sent = if pair.held {
-            Sent::Later
-        } else {
-            Sent::At(self.now)
-        };
+        let sent = if pair.held { Sent::Later } else { Sent::At(self.now) };
         match landed {
             None => self.push(route.member, message(way), request.data.as_ref()),
             Some(outcome) => {
@@ -244,8 +210,7 @@ impl Wire {
         } else if errno != Errno(libc::ESRCH) {
             let summary =
                 format!("a write was lost, as its target can no longer be reached: {errno}");
-            self.reporter
-                .incident(Incident::Broken, "ibv_post_send", &summary, caller);
+            self.reporter.incident(Incident::Broken, "ibv_post_send", &summary, caller);
         }
     }
 
@@ -262,10 +227,7 @@ impl Wire {
             return false;
         };
         peer.unanswered_bytes = peer.unanswered_bytes.saturating_sub(ticket.bytes);
-        let pair = self
-            .pairs
-            .get_mut(&qp)
-            .filter(|pair| pair.connection == ticket.connection);
+        let pair = self.pairs.get_mut(&qp).filter(|pair| pair.connection == ticket.connection);
         let Some((route, pair)) = pair.and_then(|pair| pair.route.zip(Some(pair))) else {
             return false;
         };
@@ -275,9 +237,7 @@ impl Wire {
             // This request will be repeated, and no later one may land before it.
             pair.windows.clear();
         } else if let Some(window) = window
-            && *peer
-                .reachable
-                .get_or_insert_with(|| window.is_reachable(peer.member.pid()))
+            && *peer.reachable.get_or_insert_with(|| window.is_reachable(peer.member.pid()))
         {
             pair.windows.add(window);
         }

@@ -25,8 +25,7 @@ impl Peer {
     /// core. So that happens only if the thread has asked, or the messages stay unread.
     pub(super) fn notify(&mut self, now: Picos) {
         self.member.ring_if_asleep();
-        self.due
-            .get_or_insert((now + PATIENCE, self.link.written()));
+        self.due.get_or_insert((now + PATIENCE, self.link.written()));
     }
 
     pub fn remind(&mut self, now: Picos) {
@@ -45,10 +44,7 @@ impl Peer {
     /// Whether it is polling for a receipt that it has not heard of. It then executes a write that
     /// comes with that receipt, sooner than a system call could land it.
     pub(super) fn is_listening(&self, now: Picos) -> bool {
-        !self.link.is_announced()
-            && self
-                .awaits_since
-                .is_some_and(|since| now < since + HOLD / 2)
+        !self.link.is_announced() && self.awaits_since.is_some_and(|since| now < since + HOLD / 2)
     }
 }
 
@@ -61,11 +57,7 @@ impl Inbox {
         } else if now > self.sample.0 + HOLD {
             let written = self.link.written();
             let (then, earlier) = std::mem::replace(&mut self.sample, (now, written));
-            return if now > then + 2 * HOLD {
-                written
-            } else {
-                earlier
-            };
+            return if now > then + 2 * HOLD { written } else { earlier };
         }
         announced
     }

@@ -11,40 +11,23 @@ use gdrkit::workspace::{Allocation, Config, Learning, Stats, Tally};
 use crate::{Buffer, GPU, MIB, Workspace};
 
 fn defaults() -> Config {
-    Config {
-        alignment_bytes: 32,
-        ..Config::nd4j(GPU)
-    }
+    Config { alignment_bytes: 32, ..Config::nd4j(GPU) }
 }
 
 fn strict() -> Config {
-    Config {
-        allocation: Allocation::Strict,
-        ..defaults()
-    }
+    Config { allocation: Allocation::Strict, ..defaults() }
 }
 
 fn learn() -> Config {
-    Config {
-        max_bytes: 10 * MIB,
-        ..strict()
-    }
+    Config { max_bytes: 10 * MIB, ..strict() }
 }
 
 fn fixed() -> Config {
-    Config {
-        initial_bytes: 10 * MIB,
-        ..learn()
-    }
+    Config { initial_bytes: 10 * MIB, ..learn() }
 }
 
 fn small() -> Config {
-    Config {
-        initial_bytes: 81920,
-        factor: 0.1,
-        learning: Learning::None,
-        ..defaults()
-    }
+    Config { initial_bytes: 81920, factor: 0.1, learning: Learning::None, ..defaults() }
 }
 
 fn tally(count: u64, bytes: u64) -> Tally {
@@ -52,10 +35,7 @@ fn tally(count: u64, bytes: u64) -> Tally {
 }
 
 fn take(workspace: &Workspace, sizes: &[u64]) -> Vec<Buffer> {
-    sizes
-        .iter()
-        .map(|&size| workspace.alloc(size).unwrap())
-        .collect()
+    sizes.iter().map(|&size| workspace.alloc(size).unwrap()).collect()
 }
 
 /// One scope with these requests, and the figures after it.

@@ -97,18 +97,11 @@ struct Mirrors<B: Backend>(BTreeMap<u64, Current<B>>);
 
 impl<B: Backend> Imports<B> {
     pub fn new() -> Self {
-        Self {
-            exports: BTreeMap::new(),
-            mirrors: Mirrors(BTreeMap::new()),
-        }
+        Self { exports: BTreeMap::new(), mirrors: Mirrors(BTreeMap::new()) }
     }
 
     pub fn announce(&mut self, export: u64, address: u64, handle: Vec<u8>) {
-        self.exports.entry(export).or_insert(Export {
-            handle,
-            address,
-            imported: None,
-        });
+        self.exports.entry(export).or_insert(Export { handle, address, imported: None });
     }
 
     /// Returns the export's mapping, if it has one, for the caller to retire.
@@ -151,21 +144,13 @@ impl<B: Backend> Mirrors<B> {
         let fits = |(_, len): &(_, u64)| *len <= MIRROR_BYTES - offset;
         let Some((physical, len)) = driver.import_physical(gpu, handle)?.filter(fits) else {
             let (span, mirror) = (driver.import(gpu, handle)?, None);
-            return Ok(Imported {
-                backend,
-                span,
-                mirror,
-            });
+            return Ok(Imported { backend, span, mirror });
         };
         let mirror = self.claim(&backend, address / MIRROR_BYTES, offset, offset + len)?;
         let span = mirror.span.slice(offset, len);
         // SAFETY: the range lies in the mirror's reservation, and has just been claimed.
         unsafe { driver.map(span.ptr, &physical) }?;
-        let imported = Imported {
-            backend: backend.clone(),
-            span,
-            mirror: Some(mirror),
-        };
+        let imported = Imported { backend: backend.clone(), span, mirror: Some(mirror) };
         driver.set_access(span, gpu)?;
         Ok(imported)
     }

@@ -51,14 +51,7 @@ pub(super) struct Cargo {
 impl Cargo {
     #[inline]
     pub fn new(op: OpId, source: Span, keys: &KeySet, grant: &Grant, slot: Option<Slot>) -> Self {
-        Self {
-            op,
-            source,
-            keys: keys.local,
-            landing: grant.landing,
-            place: grant.place,
-            slot,
-        }
+        Self { op, source, keys: keys.local, landing: grant.landing, place: grant.place, slot }
     }
 }
 
@@ -76,12 +69,7 @@ impl Use {
     #[inline]
     pub fn direct(outbound: bool, source: Kind, target: Kind) -> Self {
         let gpu = source.is_gpu() || target.is_gpu();
-        Self {
-            outbound,
-            source,
-            target,
-            lane: if gpu { Lane::Gdr } else { Lane::Rdma },
-        }
+        Self { outbound, source, target, lane: if gpu { Lane::Gdr } else { Lane::Rdma } }
     }
 }
 

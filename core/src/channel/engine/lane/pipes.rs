@@ -74,11 +74,7 @@ impl<H: Host> Pipes<H> {
     }
 
     fn add(&mut self, host: &H, number: usize, socket: H::Socket, ready: bool) {
-        let pipe = Pipe {
-            line: Line::new(host, socket),
-            ready,
-            outbound_bytes: 0,
-        };
+        let pipe = Pipe { line: Line::new(host, socket), ready, outbound_bytes: 0 };
         self.open.insert(number, pipe);
     }
 }
@@ -267,11 +263,7 @@ impl<B: Backend> Engine<B> {
     }
 
     pub(in crate::channel::engine) fn check_pipes(&mut self, peer: PeerIndex, now: Time) {
-        if let Some((_, cause)) = self.peers[peer]
-            .pipes
-            .broken
-            .take_if(|(due, _)| *due <= now)
-        {
+        if let Some((_, cause)) = self.peers[peer].pipes.broken.take_if(|(due, _)| *due <= now) {
             self.lose(peer, format!("one of its connections broke: {cause}"));
         }
     }

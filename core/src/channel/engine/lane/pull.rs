@@ -37,10 +37,7 @@ pub(in crate::channel::engine) struct Sharing<B: Backend> {
 
 impl<B: Backend> Default for Sharing<B> {
     fn default() -> Self {
-        Self {
-            exports: Mappings::default(),
-            retired: Vec::new(),
-        }
+        Self { exports: Mappings::default(), retired: Vec::new() }
     }
 }
 
@@ -83,12 +80,7 @@ impl<B: Backend> Engine<B> {
             },
             _ => return false,
         };
-        let used = Use {
-            outbound: true,
-            source: source.into(),
-            target,
-            lane,
-        };
+        let used = Use { outbound: true, source: source.into(), target, lane };
         self.note_lane(peer, used, reason);
         let memory = source;
         let offer = Offer { memory, runs };
@@ -115,14 +107,7 @@ impl<B: Backend> Engine<B> {
                     told.retain(|other| other.strong_count() > 0);
                     told.push(channel.clone());
                     let (address, handle) = (mapped.range.address(), handle.clone());
-                    self.tell(
-                        peer,
-                        &Frame::Export {
-                            export,
-                            address,
-                            handle,
-                        },
-                    );
+                    self.tell(peer, &Frame::Export { export, address, handle });
                 }
             }
         }
@@ -138,11 +123,7 @@ impl<B: Backend> Engine<B> {
         let replaced = self.sharing.exports.take_overlapping(info.range);
         self.forget_exports(replaced);
         let (_export, handle) = self.backend.gpu().export(ptr)?;
-        let exported = Exported {
-            _export,
-            handle,
-            told: Vec::new(),
-        };
+        let exported = Exported { _export, handle, told: Vec::new() };
         Ok((self.sharing.exports).insert(info.range, info.buffer_id, exported))
     }
 
@@ -243,9 +224,8 @@ impl<B: Backend> Engine<B> {
         };
         let whole = peer.imports.source(&self.backend, gpu, export)?;
         let fits = |it: &Source| run.at <= it.span.len && run.len <= it.span.len - run.at;
-        Ok(whole.filter(fits).map(|whole| Source {
-            span: whole.span.slice(run.at, run.len),
-            ..whole
-        }))
+        Ok(whole
+            .filter(fits)
+            .map(|whole| Source { span: whole.span.slice(run.at, run.len), ..whole }))
     }
 }

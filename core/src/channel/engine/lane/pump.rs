@@ -139,11 +139,7 @@ fn pump<H: Host>(host: &H, orders: &Receiver<H, Order<H>>, reports: &Sender<H, R
                 };
                 match flows.iter_mut().find(is_its_own) {
                     Some(flow) => flow.errands.push_back(errand),
-                    None => flows.push(Flow {
-                        line,
-                        errands: [errand].into(),
-                        moved: 0,
-                    }),
+                    None => flows.push(Flow { line, errands: [errand].into(), moved: 0 }),
                 }
             }
         }
@@ -162,12 +158,8 @@ pub(in crate::channel::engine) struct Pumps<H: Host> {
 impl<H: Host> Pumps<H> {
     pub(super) fn start(host: &H, count: usize) -> Result<Self> {
         let (reporter, reports) = queue(host);
-        let mut pumps = Self {
-            orders: Vec::new(),
-            threads: Vec::new(),
-            reports,
-            siding: host.new_poller()?,
-        };
+        let mut pumps =
+            Self { orders: Vec::new(), threads: Vec::new(), reports, siding: host.new_poller()? };
         for _ in 0..count {
             let ((sender, orders), own, reporter) = (queue(host), host.share(), reporter.clone());
             let thread = host.spawn("gdrkit-tcp", move || pump(&own, &orders, &reporter))?;

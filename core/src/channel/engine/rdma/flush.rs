@@ -187,12 +187,7 @@ impl<B: Backend> Engine<B> {
             port.users.remove(&self.backend.verbs().qp_number(&qp));
         }
         (flusher.posted, flusher.resting) = (0, true);
-        if now
-            < *flusher
-                .patience
-                .get_or_insert(now + self.config.peer_timeout)
-            && !port.broken
-        {
+        if now < *flusher.patience.get_or_insert(now + self.config.peer_timeout) && !port.broken {
             return self.set_timer(now + RETRY_DELAY, Timer::Flush(index));
         }
         for (id, _) in std::mem::take(flusher).reads {

@@ -309,11 +309,7 @@ impl<B: Backend> Engine<B> {
 
     fn rails_on(&self, port: usize) -> Vec<(PeerIndex, usize)> {
         let rails = (self.peers.iter()).flat_map(|(index, peer)| {
-            let on_port = peer
-                .rails
-                .iter()
-                .enumerate()
-                .filter(move |(_, rail)| rail.port == port);
+            let on_port = peer.rails.iter().enumerate().filter(move |(_, rail)| rail.port == port);
             on_port.map(move |(rail, _)| (index, rail))
         });
         rails.collect()

@@ -31,11 +31,7 @@ pub(in crate::channel::engine) struct Batch {
 
 impl Batch {
     pub fn starting(op: OpId, segment: usize) -> Self {
-        Self {
-            op,
-            segments: segment..segment,
-            bytes: 0,
-        }
+        Self { op, segments: segment..segment, bytes: 0 }
     }
 }
 
@@ -120,10 +116,7 @@ impl<B: Backend> Rail<B> {
     fn queue_batch(&mut self, batch: &Batch, op: &Op<B>) -> bool {
         let access = op.extras().and_then(|extras| extras.access.as_ref());
         let access = access.expect("it is one-sided");
-        let (key, region) = (
-            access.keys.local[self.port],
-            access.place.through(self.far_port),
-        );
+        let (key, region) = (access.keys.local[self.port], access.place.through(self.far_port));
         for index in batch.segments.clone() {
             let (segment, last) = (access.segments[index], index + 1 == batch.segments.end);
             let there = region.offset(segment.remote);
@@ -318,10 +311,7 @@ impl<B: Backend> Engine<B> {
     pub(in crate::channel::engine) fn discard_units(&mut self, index: PeerIndex) {
         let peer = &mut self.peers[index];
         let logged = peer.rails.iter_mut().flat_map(|rail| rail.log.drain(..));
-        let units: Vec<_> = logged
-            .map(|sent| sent.unit)
-            .chain(peer.units.drain(..))
-            .collect();
+        let units: Vec<_> = logged.map(|sent| sent.unit).chain(peer.units.drain(..)).collect();
         for unit in units {
             match unit {
                 Unit::Cargo(cargo) => self.unload(&cargo),

@@ -196,12 +196,7 @@ impl<B: Backend> Engine<B> {
             Some(_) => {}
             None => {
                 let config = &self.config;
-                let due = now
-                    + if opening {
-                        config.timeout
-                    } else {
-                        config.peer_timeout
-                    };
+                let due = now + if opening { config.timeout } else { config.peer_timeout };
                 peer.rails_due = Some(due);
                 self.set_timer(due, Timer::Peer(index));
             }
@@ -224,9 +219,7 @@ impl<B: Backend> Engine<B> {
             }
         };
         let port = &mut self.ports[index];
-        let QpAddress {
-            qp: number, psn, ..
-        } = port.nic.address(&qp);
+        let QpAddress { qp: number, psn, .. } = port.nic.address(&qp);
         port.users.insert(number, User::Rail(peer, rail));
         let inline_bytes = self.backend.verbs().qp_capacity(&qp).inline_bytes;
         let entry = self.rail(peer, rail);
@@ -285,10 +278,7 @@ impl<B: Backend> Engine<B> {
 
     pub(in crate::channel::engine) fn on_rail_ready(&mut self, peer: PeerIndex, rail: u8) {
         let connected = |engine: &mut Self, rail| engine.rail(peer, rail).stage == Stage::Connected;
-        let Some(rail) = self
-            .named_rail(peer, rail)
-            .filter(|&rail| connected(self, rail))
-        else {
+        let Some(rail) = self.named_rail(peer, rail).filter(|&rail| connected(self, rail)) else {
             return;
         };
         if self.rail(peer, rail).failures == 0 {
@@ -330,10 +320,8 @@ impl<B: Backend> Engine<B> {
         failure: Failure,
     ) {
         use Status::{LocalAccess, LocalLength, LocalProtection, RemoteAccess};
-        let lasting = matches!(
-            failure.status,
-            LocalLength | LocalProtection | LocalAccess | RemoteAccess
-        );
+        let lasting =
+            matches!(failure.status, LocalLength | LocalProtection | LocalAccess | RemoteAccess);
         if lasting && self.rail(index, rail).is_up() {
             let peer = self.peers[index].status.peer;
             self.fail(index, Error::Request { peer, failure });
@@ -392,13 +380,7 @@ impl<B: Backend> Engine<B> {
         drop(qp);
         port.request_room += std::mem::take(&mut entry.requests);
         let consumed = std::mem::take(&mut entry.consumed);
-        self.signal(
-            peer,
-            &Frame::RailDown {
-                rail: rail as u8,
-                consumed,
-            },
-        );
+        self.signal(peer, &Frame::RailDown { rail: rail as u8, consumed });
         self.set_stage(peer, rail, Stage::Destroyed(self.answer_due()));
         if self.rail(peer, rail).report.is_some() {
             self.settle(peer, rail, self.backend.host().now());
@@ -431,18 +413,11 @@ impl<B: Backend> Engine<B> {
     fn settle(&mut self, peer: PeerIndex, rail: usize, now: Time) {
         let entry = self.rail(peer, rail);
         let consumed = entry.report.take().expect("the peer has reported");
-        let (log, produced) = (
-            std::mem::take(&mut entry.log),
-            std::mem::take(&mut entry.produced),
-        );
+        let (log, produced) = (std::mem::take(&mut entry.log), std::mem::take(&mut entry.produced));
         (entry.bytes, entry.unsignaled, entry.retired) = (0, 0, 0);
         let outstanding = log.iter().filter(|sent| sent.uses_receive).count() as u64;
         let plausible = (produced - outstanding..=produced).contains(&consumed);
-        let mut arrived = if plausible {
-            consumed - (produced - outstanding)
-        } else {
-            0
-        };
+        let mut arrived = if plausible { consumed - (produced - outstanding) } else { 0 };
         let mut repeats = Vec::new();
         for Sent { unit, uses_receive } in log {
             if uses_receive && arrived > 0 {
