@@ -238,6 +238,7 @@ impl<B: Backend> Buffer<B> {
     }
 
     /// If every other part and share has been dropped, grows back to the whole allocation, writable.
+    /// That of a zeroed workspace request includes its padding.
     pub fn reclaim(&mut self) -> bool {
         let alone = self.become_exclusive();
         if alone {

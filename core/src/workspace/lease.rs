@@ -42,6 +42,19 @@ pub(super) struct Home<B: Backend> {
     pub shared: Arc<Shared<B>>,
 }
 
+impl<B: Backend> Home<B> {
+    /// Declares the order that dropping an `Arc` of it gives, for whichever thread drops the last.
+    pub fn let_go(&self) {
+        self.shared.backend.host().release(&self.shared.edge);
+    }
+}
+
+impl<B: Backend> Drop for Home<B> {
+    fn drop(&mut self) {
+        self.shared.backend.host().acquire(&self.shared.edge);
+    }
+}
+
 pub(super) struct Lease<B: Backend> {
     pub home: Arc<Home<B>>,
     /// The block's node in its arena, or its entry in the ledger of spills.
@@ -283,7 +296,9 @@ struct Ending<B: Backend>(Slot<B>);
 
 impl<B: Backend> Drop for Ending<B> {
     fn drop(&mut self) {
-        self.0.lease().home.shared.end_block(self.0.span());
+        let home = &self.0.lease().home;
+        home.shared.end_block(self.0.span());
+        home.let_go();
     }
 }
 

@@ -59,7 +59,7 @@ impl<B: Backend> Spills<B> {
     pub fn add(
         &mut self,
         shared: &Shared<B>,
-        home: Home<B>,
+        mut home: Home<B>,
         want: &Want<'_, B>,
         reason: Reason,
         lap: Option<u64>,
@@ -72,8 +72,8 @@ impl<B: Backend> Spills<B> {
         let key =
             self.entries.insert(Entry { reason, size, kept_since: lap, shadow, dropped: None });
         let span = home.backing.span().slice(0, want.len);
-        Slot::new(&Arc::new(Home { is_spill: true, ..home }))
-            .grant(shared, span, key as u32, 0, None)
+        home.is_spill = true;
+        Slot::new(&Arc::new(home)).grant(shared, span, key as u32, 0, None)
     }
 
     pub fn free(&mut self, slot: Slot<B>) {

@@ -55,7 +55,7 @@ pub(crate) struct Board {
 pub(crate) struct ProcessGpus {
     /// By GPU.
     contexts: BTreeMap<usize, Context>,
-    sticky: Option<CudaCode>,
+    pub sticky: Option<CudaCode>,
     streams_made: u32,
     /// Reserved addresses, and ranges pinned after their allocation, by their ends.
     reservations: BTreeMap<u64, Span>,

@@ -110,13 +110,15 @@ impl World {
         let mut lines = Lines::default();
         for process in self.processes.iter().filter(|process| process.alive) {
             let rank = process.rank as usize;
-            // Pool memory is freed by a stream, which these faults can stop.
-            let stops_streams = [Fault::GpuSticky { rank }, Fault::FailCall { rank }];
-            let mut injected = self.faults.injected.iter();
-            let excused = injected.any(|(_, fault)| stops_streams.contains(fault));
+            // Pool memory is freed by a stream, whose calls can fail. A dead context frees nothing.
+            let has_failed_call =
+                self.faults.injected.iter().any(|&(_, fault)| fault == Fault::FailCall { rank });
             for mapping in process.space.mappings() {
                 let (source, bytes) = (mapping.source, mapping.span.len);
-                if excused && source == Source::Pool {
+                let is_cudas = !matches!(source, Source::Host | Source::Adopted);
+                if (is_cudas && process.gpus.sticky.is_some())
+                    || (has_failed_call && source == Source::Pool)
+                {
                     continue;
                 }
                 lines.add(

@@ -111,6 +111,7 @@ impl Program<'_> {
                 let source = &mut self.held[index];
                 let copied = stream.copy(&mut copy.buffer, &source.buffer.share());
                 assert!(source.buffer.reclaim());
+                drop(source.buffer.split_off(copy.buffer.len()));
                 copied?;
                 copy.contents = source.contents.clone();
                 self.held.push(copy);

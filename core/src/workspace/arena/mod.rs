@@ -214,6 +214,9 @@ impl<B: Backend> Drop for Arena<B> {
             // A few blocks should not keep all the pages. A failed GPU has been reported elsewhere.
             drop(self.release_idle(u64::MAX, true, |_| false));
         }
-        self.pending_work().retire(Arc::clone(&self.home));
+        let mut everything = Slot::new(&self.home);
+        *everything.uses() = self.pending_work();
+        everything.retire();
+        self.home.let_go();
     }
 }

@@ -219,11 +219,12 @@ impl<B: Backend> Pages<B> {
         let free = mapped.filter(|&page| !keep(page) && table.window_at(page).is_none());
         let mut chosen: Vec<u64> = free.take(most as usize).collect();
         chosen.reverse();
-        for run in runs(chosen.iter().copied()) {
+        let mut released = Ok(chosen.len() as u64);
+        for run in runs(chosen) {
             // SAFETY: passed on to the caller; and no registration covers them.
-            unsafe { self.unmap(&mut table, run) }?;
+            released = unsafe { self.unmap(&mut table, run) }.and(released);
         }
-        Ok(chosen.len() as u64)
+        released
     }
 
     /// Deregisters the windows that lie wholly in the pages.
