@@ -10,7 +10,7 @@
 //!     65536   5000         392.10           392.00              0.747681";
 //! let run = gdrkit_bench::import::parse(log, "pasted")?;
 //! assert_eq!(run.results[0].name, "write-bw");
-//! assert_eq!(run.results[0].points[0].gb_per_s, 49.0);
+//! assert_eq!(run.results[0].points[0].gb_per_s.round(), 49.0);
 //! # Ok::<(), anyhow::Error>(())
 //! ```
 

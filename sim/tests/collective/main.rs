@@ -1,6 +1,6 @@
 //! The collectives and the job under them, on the simulator with the checker on.
 //!
-//! `ci/check-collectives` runs the ignored tests, which are too slow without optimisation.
+//! `ci/try-collectives` runs the ignored tests, which are too slow without optimisation.
 
 mod algorithms;
 mod faults;
