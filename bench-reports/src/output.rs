@@ -42,7 +42,7 @@ pub fn print_beside(file: Option<&Path>, text: impl Display) {
     }
 }
 
-/// Fails if [`write`] could not write `path`. Call it before any long work; it changes nothing.
+/// Fails if [`write()`] could not write `path`. Call it before any long work; it changes nothing.
 pub fn check_writable(path: &Path) -> Result<()> {
     Sink::open(path).map(drop).with_context(|| cannot_write(path))
 }
@@ -69,7 +69,7 @@ pub fn write(path: &Path, contents: &str) -> Result<()> {
         .with_context(|| cannot_write(path))
 }
 
-/// Writes `value` as JSON, as [`write`] does.
+/// Writes `value` as JSON, as [`write()`] does.
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     write(path, &(serde_json::to_string_pretty(value)? + "\n"))
 }

@@ -62,7 +62,7 @@ fn a_sample_of_all_combinations_matches_the_reference(
     let all = every_combination(1, ranks).into_iter();
     let step = if ranks < 3 { 1 } else { ranks + 6 };
     let cases: Vec<_> = all.skip(ranks % step).step_by(step).collect();
-    run(packed(ranks).seed(ranks as u64), &cases, detour_if(ranks % 4 == 0));
+    run(packed(ranks).seed(ranks as u64), &cases, detour_if(ranks.is_multiple_of(4)));
 }
 
 #[test]

@@ -74,7 +74,7 @@ impl<B: Backend> Context<'_, B> {
     }
 
     /// Times `run`, which does some operations back to back and returns their time: the warm-up,
-    /// then the iterations in up to [`SAMPLES`] batches (one, in virtual time), each as the mean over
+    /// then the iterations in up to `SAMPLES` batches (one, in virtual time), each as the mean over
     /// the ranks. No barrier stands between them, since ranks leave one at different times.
     pub fn measure(
         &self,
