@@ -59,17 +59,18 @@ impl<B: Backend> Buffer<B> {
     pub fn write(&mut self, offset: u64, source: &[u8]) -> Result<()> {
         let target = self.range(offset, source.len() as u64)?.ptr;
         self.begin_write()?;
-        let gpu = self.backend().gpu();
         // SAFETY: the bytes are this handle's alone, and all work on them has finished.
         unsafe {
             match self.gpu_index() {
                 _ if source.is_empty() => {}
                 None => self.backend().host().write(target, source),
                 Some(index) => {
-                    let stream = gpu.default_stream(index)?;
-                    gpu.upload(target, source)?;
-                    // The bytes may still be on their way (S8).
-                    gpu.synchronize_stream(&stream)?;
+                    let stream = Stream::legacy(self.backend(), index)?;
+                    self.backend().gpu().upload(target, source)?;
+                    // The bytes may still be on their way (S8), even if the wait fails.
+                    self.record_use(&stream, Intent::Write);
+                    stream.synchronize()?;
+                    self.uses_mut().prune();
                 }
             }
         }
