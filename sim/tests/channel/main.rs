@@ -2,6 +2,7 @@
 
 mod bootstrap;
 mod cache;
+mod idle_sender;
 mod logging;
 mod machines;
 mod peers;

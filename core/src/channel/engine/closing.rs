@@ -70,6 +70,7 @@ impl<B: Backend> Engine<B> {
     }
 
     fn start_closing(&mut self, index: PeerIndex, error: Error) {
+        self.release_told(index, u64::MAX);
         if !self.peers[index].is_closing() {
             let deadline = self.answer_due();
             self.set_timer(deadline, Timer::Peer(index));

@@ -155,6 +155,9 @@ pub(super) struct Control {
     pub posted: u64,
     /// The end of the last frame that [must arrive](Frame::must_arrive).
     pub vital: u64,
+    /// The sends that finish once the stream is posted up to an offset. Their callers may stop
+    /// making progress then, so the frame that ends the receive must be on its way.
+    pub untold: VecDeque<(u64, OpId)>,
     /// The one rail that carries the stream, until it is settled.
     pub rail: Option<usize>,
     /// The start of a frame that has come in part.
@@ -305,6 +308,16 @@ impl<B: Backend> Engine<B> {
             control.vital = control.end();
         }
         self.mark_dirty(peer);
+    }
+
+    /// Lets go of the sends whose last frames lie before `offset`.
+    #[inline]
+    pub(super) fn release_told(&mut self, peer: PeerIndex, offset: u64) {
+        while let Some((_, id)) =
+            self.peers[peer].control.untold.pop_front_if(|(end, _)| *end <= offset)
+        {
+            self.release(id);
+        }
     }
 
     #[inline]

@@ -270,8 +270,14 @@ impl<B: Backend> Engine<B> {
     /// Ends a paired send, and with it the receive.
     #[inline(never)]
     fn end_unmoved(&mut self, id: OpId, outcome: Outcome, result: Result<()>) {
-        let op = &self.ops[id];
-        self.tell(op.peer, &Frame::SendEnded { id: op.post, outcome });
+        let (index, post) = (self.ops[id].peer, self.ops[id].post);
+        let was_given_up = matches!(outcome, Outcome::Cancelled);
+        self.tell(index, &Frame::SendEnded { id: post, outcome });
+        let peer = &mut self.peers[index];
+        if !was_given_up && !peer.rails.is_empty() && !peer.is_closing() {
+            self.ops[id].holds += 1;
+            peer.control.untold.push_back((peer.control.end(), id));
+        }
         self.forget_post(id);
         self.end(id, result);
     }

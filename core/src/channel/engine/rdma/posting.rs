@@ -221,6 +221,7 @@ impl<B: Backend> Engine<B> {
         for rail in 0..peer.rails.len() {
             self.ring(index, rail);
         }
+        self.release_told(index, self.peers[index].control.posted);
         if !frames_fit || !units_fit {
             self.mark_blocked(index);
         }
