@@ -78,6 +78,12 @@ impl Span {
         self.address() <= inner.address() && inner.end() <= self.end()
     }
 
+    /// Whether the two share an address.
+    #[inline]
+    pub const fn overlaps(self, other: Self) -> bool {
+        self.address() < other.end() && other.address() < self.end()
+    }
+
     /// The `len` bytes at `offset`.
     ///
     /// # Panics

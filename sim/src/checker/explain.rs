@@ -5,7 +5,7 @@ use gdrkit::backend::{Span, Tag};
 
 use super::origins::is_block;
 use super::{Access, Actor, Clock, Knowledge, Mode, Party, Role};
-use crate::memory::{Data, Piece, Taint, load};
+use crate::memory::{Data, Piece, Source, Taint, load};
 use crate::world::World;
 use crate::{Finding, FindingKind, Severity};
 
@@ -49,8 +49,12 @@ impl World {
         waited: bool,
     ) {
         let tag = span.ptr.tag;
+        // Unmapping ends one set of addresses. The memory lives on for its other mappings (M5).
+        let is_one_view =
+            pieces.first().is_some_and(|piece| piece.mapping.source == Source::Virtual);
         let pending = |past: &Access| {
             (!is_block(tag) || past.span.ptr.tag == tag)
+                && (!is_one_view || span.overlaps(past.span))
                 && !past.is_before(&party.clock)
                 && !party.clock.knows(&past.epoch, Knowledge::Acknowledged)
         };

@@ -37,10 +37,6 @@ pub(super) fn is_block(tag: Tag) -> bool {
     tag.0 & 1 == 1
 }
 
-fn overlap(a: Span, b: Span) -> bool {
-    a.address() < b.end() && b.address() < a.end()
-}
-
 impl Origin {
     fn name(&self) -> String {
         match &self.owner {
@@ -124,7 +120,7 @@ impl Origins {
         let heirs = self
             .live
             .values()
-            .filter(|new| is_use && new.owner.is_some() && overlap(new.span, old.span));
+            .filter(|new| is_use && new.owner.is_some() && new.span.overlaps(old.span));
         match heirs.max_by_key(|new| new.span.ptr.tag.0) {
             Some(new) => finding.with(format!("its bytes now belong to {}", new.name()), new.began),
             None => finding,
@@ -135,7 +131,7 @@ impl Origins {
     pub fn last_ended_at(&self, process: u32, span: Span) -> Option<Tag> {
         let mut ended = self.ended.iter();
         let last =
-            ended.rfind(|ended| ended.process == process && overlap(ended.origin.span, span))?;
+            ended.rfind(|ended| ended.process == process && ended.origin.span.overlaps(span))?;
         Some(last.origin.span.ptr.tag)
     }
 }

@@ -211,3 +211,22 @@ fn the_manual_lists_every_finding() {
         );
     }
 }
+
+#[test]
+fn unmapping_follows_only_the_work_on_its_own_addresses() {
+    let unmap_under_a_kernel = |lab: &Lab, used: usize| unsafe {
+        let (stream, physical) = (lab.stream(), lab.gpu.create_physical(0, 2 << 20).unwrap());
+        let views = [(); 2].map(|()| lab.gpu.reserve(2 << 20).unwrap());
+        for view in views {
+            lab.gpu.map(view.ptr, &physical).unwrap();
+            lab.gpu.set_access(view, 0).unwrap();
+        }
+        lab.launch_fill(&stream, views[used], 1);
+        lab.host.sleep(SLOW);
+        lab.gpu.unmap(views[0]).unwrap();
+        lab.sync(&stream);
+        lab.gpu.unmap(views[1]).unwrap();
+    };
+    caught(one(), FreeInUse, |lab| unmap_under_a_kernel(lab, 0));
+    silent(one(), |lab| unmap_under_a_kernel(lab, 1));
+}
