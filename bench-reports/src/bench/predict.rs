@@ -3,6 +3,7 @@
 use std::sync::mpsc;
 
 use anyhow::{Context, Result, bail, ensure};
+use gdrkit::collective::Algorithm;
 use gdrkit_sim::Cluster;
 
 use super::catalogue::Scope;
@@ -115,13 +116,17 @@ fn options(origin: &Run, result: &Measurement) -> Result<Options> {
     let usual_memory = if origin.tool == Tool::Perftest { Memory::Host } else { Memory::Gpu };
     let memory = result.memory.as_ref().and_then(|memory| memory.parse().ok());
     let depth = setting(result, "depth")?.or(of_machine("tx-depth"));
+    // NCCL has no algorithm like our hierarchy, so its logs are held to our ring.
+    let is_nccls_ring =
+        origin.tool == Tool::NcclTests && !matches!(&*result.name, "all-to-all" | "sendrecv");
     Ok(Options {
         sizes: Sizes::List(sizes),
         memory: Some(memory.unwrap_or(usual_memory)),
         data_type: setting(result, "type")?,
         op: setting(result, "op")?.filter(|op| op != "none"),
         root: setting::<i64>(result, "root")?.and_then(|root| root.try_into().ok()),
-        algorithm: setting(result, "algorithm")?,
+        algorithm: setting(result, "algorithm")?
+            .or(is_nccls_ring.then(|| Algorithm::Ring.to_string())),
         lane: result.lane.clone(),
         rails: setting(result, "rails")?,
         pages: setting(result, "pages")?.unwrap_or(false),

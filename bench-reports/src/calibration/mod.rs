@@ -68,11 +68,8 @@ impl Curve {
         let results = std::mem::take(&mut run.results);
         let curve = |mut result: Measurement| {
             if run.tool == Tool::NcclTests {
-                // Below that, the time is NCCL's software, and its rings are what ours compare to.
+                // Below that, the time is NCCL's software.
                 result.points.drain(..result.points.len().saturating_sub(1));
-                if !matches!(&*result.name, "all-to-all" | "sendrecv") {
-                    result.set("algorithm", "ring");
-                }
             }
             if result.kind() == Kind::Latency {
                 // One message's way is the same on every kind of queue pair, and only RC is simulated.

@@ -79,6 +79,16 @@ pub fn percentage(text: &str) -> Result<f64, &'static str> {
         .ok_or("expected a percentage from 0 to 1000")
 }
 
+/// A [`percentage`] for `--min-share`, where `0.8` would pass everything and is surely meant as 80.
+pub fn least_share(text: &str) -> Result<f64, &'static str> {
+    match percentage(text)? {
+        share if share > 0.0 && share <= 1.0 => {
+            Err("expected a percentage such as 80, not a fraction")
+        }
+        share => Ok(share),
+    }
+}
+
 /// Runs the command that this process's arguments name.
 pub fn main() -> ExitCode {
     match Cli::parse().command.run() {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use gdrkit_sim::Cluster;
 
-use super::{Status, percentage};
+use super::{Status, least_share};
 use crate::output::{self, Outputs};
 use crate::run_file::Run;
 use crate::{bench, html, import, table};
@@ -20,7 +20,7 @@ pub struct Args {
     #[arg(long, value_name = "CLUSTER")]
     expect: Option<PathBuf>,
     /// The least share of the predicted speed, in percent
-    #[arg(long, value_name = "PCT", requires = "expect", value_parser = percentage, default_value_t = bench::DEFAULT_MIN_SHARE_PCT)]
+    #[arg(long, value_name = "PCT", requires = "expect", value_parser = least_share, default_value_t = bench::DEFAULT_MIN_SHARE_PCT)]
     min_share: f64,
     #[command(flatten)]
     outputs: Outputs,

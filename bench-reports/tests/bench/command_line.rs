@@ -110,6 +110,7 @@ fn a_broken_topology_file_is_refused_with_its_line(folder: Folder) {
 #[case("--sim h100-ndr --defect gremlins", "no such defect")]
 #[case("--sim h100-ndr --lane pigeon", "choose from")]
 #[case("--sim h100-ndr --min-share 50", "--expect")]
+#[case("--sim h100-ndr --expect h100-ndr --min-share 0.8", "not a fraction")]
 #[case("--sim h100-ndr --html nowhere/report.html", "there is no folder")]
 #[case("write-bw --sim h100-ndr --gpu 8", "sees GPUs 0 to 7")]
 #[case("write-bw --sim h100-ndr --nic mlx5_9", "mlx5_9")]

@@ -11,7 +11,7 @@ use gdrkit::nic::NicSettings;
 use gdrkit_sim::{Cluster, Defect};
 
 use crate::bench::{self, Memory, Options, Place, Session, Simulation, Sizes, What};
-use crate::commands::{defect, percentage};
+use crate::commands::{defect, least_share};
 use crate::output::Outputs;
 use crate::size;
 use crate::trace::Trace;
@@ -27,7 +27,7 @@ pub struct Args {
     #[arg(long, value_name = "CLUSTER")]
     pub(super) expect: Option<PathBuf>,
     /// The least share of the predicted speed, in percent
-    #[arg(long, value_name = "PCT", requires = "expect", value_parser = percentage, default_value_t = bench::DEFAULT_MIN_SHARE_PCT)]
+    #[arg(long, value_name = "PCT", requires = "expect", value_parser = least_share, default_value_t = bench::DEFAULT_MIN_SHARE_PCT)]
     pub(super) min_share: f64,
     #[command(flatten)]
     work: WorkArgs,
