@@ -309,9 +309,7 @@ impl Verbs for SimVerbs {
                         "the range leaves the dma-buf, or lies elsewhere in its page",
                     ));
                 }
-                let is_covered = |mapping: &&Rc<Mapping>| {
-                    mapping.span.address() < own.end() && own.address() < mapping.span.end()
-                };
+                let is_covered = |mapping: &&Rc<Mapping>| mapping.span.overlaps(own);
                 let covered: Vec<_> = mappings.iter().filter(is_covered).cloned().collect();
                 Ok((own, if covered.is_empty() { mappings.clone() } else { covered }))
             },
